@@ -1,0 +1,28 @@
+"""Fine-tune and continue the pre-training of Llama-family language models.
+
+The names in `__all__` are the public API. Every sub-module is internal and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pulse_train.config.runs import EvalConfig, TrainConfig
+    from pulse_train.errors import TrainingError, UserError
+
+__version__ = "0.1.0"
+__all__ = ["EvalConfig", "TrainConfig", "TrainingError", "UserError"]
+
+# Imported on first use, so that `pulse-train --help` does not wait for torch.
+_HOMES = {
+    "EvalConfig": "config.runs",
+    "TrainConfig": "config.runs",
+    "TrainingError": "errors",
+    "UserError": "errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,78 @@
+"""The `pulse-train` command."""
+
+import re
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NamedTuple, NoReturn
+
+from pulse_train import __version__
+from pulse_train.config.parsing import parse
+from pulse_train.errors import UserError, did_you_mean
+from pulse_train.parallel.failure import exit_after
+
+
+class Command(NamedTuple):
+    """A command's config class and its function, as `module:name` below `pulse_train`."""
+
+    config: str
+    function: str
+
+
+COMMANDS = {
+    "train": Command("config.runs:TrainConfig", "training.api:train"),
+    "eval": Command("config.runs:EvalConfig", "commands.evaluate:print_scores"),
+    "chat": Command("config.tools:ChatConfig", "commands.chat:chat"),
+    "export": Command("config.tools:ExportConfig", "commands.export:export"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit: 0 when done or stopped as planned, 2 for a user's mistake."""
+    exit_after(lambda: dispatch(sys.argv[1:] if arguments is None else arguments))
+
+
+def dispatch(arguments: Sequence[str]) -> None:
+    """Run the command that `arguments` name."""
+    words = list(arguments)
+    # The deepspeed launcher puts this before the command, and also sets LOCAL_RANK.
+    if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):
+        del words[0]
+    if words == ["--version"]:
+        print(f"pulse-train {__version__}")
+        return
+    for name, command in COMMANDS.items():
+        length = len(name.split())
+        if words[:length] == name.split():
+            config = parse(_find(command.config), words[length:], f"pulse-train {name}")
+            _find(command.function)(config)
+            return
+    if not words or {"-h", "--help"} & set(words[:2]):
+        print(_overview())
+        return
+    raise UserError(
+        f"Unknown command {words[0]}.{did_you_mean(words[0], COMMANDS)} "
+        f"The commands are: {', '.join(COMMANDS)}."
+    )
+
+
+def _find(address: str) -> Any:
+    module, name = address.split(":")
+    return getattr(import_module(f"pulse_train.{module}"), name)
+
+
+def _overview() -> str:
+    rows = [
+        f"  {name:<14}{_find(command.config).__doc__.splitlines()[0]}"
+        for name, command in COMMANDS.items()
+    ]
+    return "\n".join(
+        [
+            "usage: pulse-train COMMAND [--config FILE] [FLAG ...]\n",
+            "Fine-tune and continue the pre-training of Llama-family language models.\n",
+            *rows,
+            "\n`pulse-train COMMAND --help` lists a command's flags. To start:\n",
+            "  pulse-train train --model HuggingFaceTB/SmolLM2-135M \\",
+            "      --data-path dialogues.jsonl --save runs/first",
+        ]
+    )

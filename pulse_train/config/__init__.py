@@ -1,0 +1,1 @@
+"""One typed config behind flags, YAML files and the Python API. Imports nothing heavy."""

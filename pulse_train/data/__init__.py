@@ -1,0 +1,1 @@
+"""From files to the samples of each step. Imports neither DeepSpeed nor torch.distributed."""

@@ -1,0 +1,49 @@
+"""Best-fit-decreasing packing, worked on the histogram of lengths."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def best_fit(lengths: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
+    """The number of the pack that each item goes into. No length may exceed `capacity`.
+
+    Longest first, each item goes to the fullest pack that has room. Packs with equal room are
+    filled together, so the Python work grows with the distinct lengths, not with the items.
+    Items of one length are placed in their given order.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    packs = np.empty(len(lengths), np.int64)
+    with_room: dict[int, list[range]] = defaultdict(list)
+    rooms: list[int] = []
+    opened = placed = 0
+
+    def shelve(group: range, room: int) -> None:
+        if group and room:
+            if not with_room[room]:
+                insort(rooms, room)
+            with_room[room].append(group)
+
+    distinct, counts = np.unique(lengths, return_counts=True)
+    for length, left in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while left:
+            at = bisect_left(rooms, length)
+            if at < len(rooms):
+                room = rooms[at]
+                group = with_room[room].pop()
+                if not with_room[room]:
+                    del rooms[at]
+            else:
+                room = capacity
+                group = range(opened, opened + max(left // (capacity // length), 1))
+                opened = group.stop
+            each = min(room // length, left)
+            used = group[: left // each]
+            count = len(used) * each
+            packs[order[placed : placed + count]] = np.arange(used.start, used.stop).repeat(each)
+            placed, left = placed + count, left - count
+            shelve(used, room - each * length)
+            shelve(group[len(used) :], room)
+    return packs

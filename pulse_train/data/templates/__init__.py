@@ -1,0 +1,1 @@
+"""Templates: from dialogues and documents to token ids with labels."""

@@ -1,0 +1,123 @@
+"""A tokenizer for which users' text stays text."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+
+from pulse_train.errors import UserError
+from pulse_train.hub import locate
+
+Ids = NDArray[np.int64]
+
+
+class Tokenizer:
+    """Encodes strings in which only a `marker` yields a special token.
+
+    A marker is a secret second spelling of a special token. It divides a string as the token's
+    own spelling would, so the ids around it are those that transformers gives for the rendered
+    string. That matters where a word gets a leading space only at the start of the input.
+    """
+
+    def __init__(self, pretrained: Any) -> None:
+        #: The transformers tokenizer, as it is exported.
+        self.pretrained = pretrained
+        name = pretrained.name_or_path
+        if not hasattr(pretrained, "backend_tokenizer"):
+            raise UserError(f"The tokenizer of {name} has no tokenizer.json form. Convert it.")
+        if pretrained.eos_token_id is None:
+            raise UserError(f"The tokenizer of {name} has no EOS. Set eos_token in its config.")
+        self.eos_id: int = pretrained.eos_token_id
+        self.bos_id: int | None = pretrained.bos_token_id
+        self._match_specials_before_normalizing()
+        self._backend = Backend.from_str(pretrained.backend_tokenizer.to_str())
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self.fingerprint = hashlib.sha256(
+            f"{self.eos_id} {self.bos_id} {self._backend.to_str()}".encode()
+        ).hexdigest()
+        #: One more than the highest id.
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        probe = self._backend.encode("a").ids
+        #: The ids that this tokenizer puts before plain text: its BOS, or none.
+        self.usual_start = [self.bos_id] if probe[:1] == [self.bos_id] else []
+        added = self._backend.get_added_tokens_decoder()
+        self.specials = {id: token for id, token in added.items() if token.special}
+        spellings = sorted((t.content for t in self.specials.values()), key=len, reverse=True)
+        self._spelling = re.compile("|".join(map(re.escape, spellings)))
+        self._secret = secrets.token_hex(6)
+        self._add_markers()
+
+    def marker(self, special_id: int) -> str:
+        """What to write in a string to get the special token `special_id`."""
+        return f"\ufdd0{self._secret}{special_id}\ufdd1"
+
+    def count_spelt(self, text: str) -> int:
+        """How often `text` spells a special token."""
+        return len(self._spelling.findall(text))
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """The ids of each text, with nothing added."""
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [self._finish(np.array(encoding.ids, np.int64)) for encoding in encodings]
+
+    def _finish(self, ids: Ids) -> Ids:
+        if self._forbidden[ids].any():
+            # A Unigram vocabulary holds its special tokens as ordinary pieces, too.
+            ids = np.array([new for id in ids.tolist() for new in self._as_text(id)], np.int64)
+        return self._true_ids[ids]
+
+    def _as_text(self, id: int) -> list[int]:
+        if not self._forbidden[id]:
+            return [id]
+        return [t.id for letter in self.specials[id].content for t in self._pieces(letter)]
+
+    def _pieces(self, text: str) -> list[Any]:
+        return self._backend.model.tokenize(text)
+
+    def _match_specials_before_normalizing(self) -> None:
+        # Otherwise a normalizer that prepends a space makes transformers miss the EOS in "a</s>".
+        tokens = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
+        for id in {self.eos_id, self.bos_id} & tokens.keys():
+            if tokens[id].normalized or not tokens[id].special:
+                fixed = _like(tokens[id], tokens[id].content, special=True)
+                self.pretrained.backend_tokenizer.add_special_tokens([fixed])
+
+    def _add_markers(self) -> None:
+        backend = self._backend
+        backend.encode_special_tokens = True
+        backend.add_tokens(
+            [_like(token, self.marker(id), special=False) for id, token in self.specials.items()]
+        )
+        self._true_ids = np.arange(max(backend.get_vocab().values()) + 1)
+        self._forbidden = np.zeros(len(self._true_ids), bool)
+        for id in self.specials:
+            self._true_ids[backend.token_to_id(self.marker(id))] = id
+            self._forbidden[id] = id != self.pretrained.unk_token_id or id == self.eos_id
+
+
+def load_tokenizer(name: str, flag: str = "--model") -> Tokenizer:
+    """The tokenizer of a Hugging Face folder or hub id."""
+    folder = locate(name, flag)
+    if not any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise UserError(f"{flag} {name} holds no tokenizer. Name one with --tokenizer.")
+    from transformers import AutoTokenizer
+
+    try:
+        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises plain Exceptions.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"{flag} {name}: the tokenizer does not load: {cause}") from None
+    return Tokenizer(pretrained)
+
+
+def _like(token: Any, content: str, special: bool) -> Any:
+    return AddedToken(
+        content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False, special=special
+    )

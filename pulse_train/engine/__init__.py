@@ -1,0 +1,1 @@
+"""The DeepSpeed engines, behind one interface."""

@@ -1,0 +1,22 @@
+"""The failures that reach users as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in the flags, files or model. The message names the place and the fix."""
+
+    exit_status = 2
+
+
+class TrainingError(Exception):
+    """A run that began correctly and cannot go on, as with a loss that is not finite."""
+
+    exit_status = 1
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, with a leading space, or nothing."""
+    matches = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""

@@ -1,0 +1,1 @@
+"""Processes: how they start, and how they divide into tensor, pipeline and data ranks."""
