@@ -18,7 +18,7 @@ def read_records(path: Path) -> Iterator[tuple[int, Any]]:
     number = 0
     try:
         with path.open("rb") as raw:
-            lines = gzip.open(raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+            lines = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
             for number, line in enumerate(lines, 1):
                 if line.strip():
                     yield number, _parse(line)
