@@ -50,17 +50,23 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.specials = {id: token for id, token in added.items() if token.special}
         spellings = sorted((t.content for t in self.specials.values()), key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, spellings)))
+        #: Finds the special tokens that a text spells out.
+        self.spelling = re.compile("|".join(map(re.escape, spellings)))
         self._secret = secrets.token_hex(6)
+        self._markers = {token.content: self.marker(id) for id, token in self.specials.items()}
         self._add_markers()
 
     def marker(self, special_id: int) -> str:
         """What to write in a string to get the special token `special_id`."""
         return f"\ufdd0{self._secret}{special_id}\ufdd1"
 
+    def mark_spelt(self, text: str) -> str:
+        """`text` with a marker for each special token that it spells out."""
+        return self.spelling.sub(lambda match: self._markers[match[0]], text)
+
     def count_spelt(self, text: str) -> int:
         """How often `text` spells a special token."""
-        return len(self._spelling.findall(text))
+        return len(self.spelling.findall(text))
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The ids of each text, with nothing added."""

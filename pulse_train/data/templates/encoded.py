@@ -32,5 +32,9 @@ class Template(Protocol):
     fingerprint: str
     #: The Jinja chat template that gives the training tokens, for the exported tokenizer.
     jinja: str
+    #: The tokens that end a trained reply.
+    stop_ids: list[int]
+    #: The special tokens that the template writes.
+    special_ids: list[int]
 
     def encode(self, records: Sequence[Dialogue | Document]) -> list[Encoded]: ...

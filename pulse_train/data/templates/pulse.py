@@ -31,6 +31,8 @@ class PulseTemplate:
             if tokenizer.bos_id is None:
                 raise UserError("--add-bos: this tokenizer has no BOS token. Leave the flag out.")
             self._bos = [tokenizer.bos_id]
+        self.stop_ids = [tokenizer.eos_id]
+        self.special_ids = sorted({*self._bos, tokenizer.eos_id})
         self.fingerprint = f"pulse 1 {add_bos} {tokenizer.fingerprint}"
         body = files(__package__).joinpath("pulse.jinja").read_text()
         self.jinja = "{{- bos_token -}}\n" * add_bos + body
