@@ -1,0 +1,78 @@
+"""A micro-batch as the layers see it: tensors on the device."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pulse_train.data.prefix_tree import MicroBatch
+from pulse_train.model.kernels.attention import Segments, to_device
+from pulse_train.model.rotary import Rotary
+
+
+class Sight(Protocol):
+    """Who attends to whom."""
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float
+    ) -> Tensor: ...
+
+
+@dataclass
+class Batch:
+    """`T` tokens and `L` labels. Every pipeline stage has it; only hidden states travel."""
+
+    tokens: Tensor
+    cos: Tensor
+    sin: Tensor
+    sight: Sight
+    #: `[L]`, the token that predicts each label; without it, each token in turn.
+    label_rows: Tensor | None
+    #: `[L]`. Without them the model gives logits.
+    labels: Tensor | None
+    #: `[L]`, the weight of each label. Without them the model gives each label's loss.
+    label_counts: Tensor | None
+    #: Names the step, micro-batch and data rank. All noise follows from it, so none has state.
+    seed: str = ""
+
+    @classmethod
+    def of(cls, arranged: MicroBatch, rotary: Rotary, device: torch.device, seed: str) -> "Batch":
+        def move(values: np.ndarray) -> Tensor:
+            return to_device(torch.from_numpy(values), device)
+
+        counts = np.bincount(arranged.uses, minlength=len(arranged.labels)).astype(np.float32)
+        return cls(
+            move(arranged.tokens),
+            *rotary(move(arranged.positions)),
+            Segments(arranged.edges, arranged.parents, device),
+            move(arranged.label_rows),
+            move(arranged.labels),
+            move(counts),
+            seed,
+        )
+
+    @contextmanager
+    def noise(self, site: str) -> Iterator[None]:
+        """Draw random numbers that depend on this batch and `site` alone."""
+        device = self.tokens.device
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        state = generator.get_state()
+        generator.manual_seed(zlib.crc32(f"{self.seed} {site}".encode()))
+        try:
+            yield
+        finally:
+            generator.set_state(state)
+
+    def dropout(self, values: Tensor, rate: float, site: str) -> Tensor:
+        if not rate:
+            return values
+        with self.noise(site):
+            return F.dropout(values, rate)

@@ -1,0 +1,129 @@
+"""The transformer block."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pulse_train.model.architecture import Architecture
+from pulse_train.model.batch import Batch
+from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.kernels.elementwise import rms_norm, rotate, swiglu
+from pulse_train.model.linear import ColumnLinear, Copies, Output, RowLinear
+from pulse_train.parallel.tensor import TensorParallel, share_of
+
+
+class RMSNorm(nn.Module):
+    """Over the hidden size or, `per_head`, over each head within the split region."""
+
+    def __init__(self, plan: Blueprint, name: str, per_head: bool = False) -> None:
+        super().__init__()
+        shape = plan.architecture
+        self.weight = plan.replicated(f"{name}.weight", shape.head_dim if per_head else shape.hidden)
+        self._held = plan.tp.sum_gradient if per_head else plan.tp.outside
+        self.eps = shape.config.rms_norm_eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return rms_norm(hidden, self._held(self.weight), self.eps)
+
+
+class Heads(NamedTuple):
+    """A tensor-parallel rank's query heads and key-value heads."""
+
+    query: range
+    kv: range
+    #: Set where ranks outnumber the key-value heads, so that several hold the same one.
+    copies: Copies | None
+
+
+def heads_of(shape: Architecture, tp: TensorParallel) -> Heads:
+    group = shape.heads // shape.kv_heads
+    if tp.size <= shape.kv_heads:
+        kv = tp.share(shape.kv_heads)
+        return Heads(range(kv.start * group, kv.stop * group), kv, None)
+    holders = [share_of(tp.size, head, shape.kv_heads) for head in range(shape.kv_heads)]
+    head = next(head for head, ranks in enumerate(holders) if tp.rank in ranks)
+    place = holders[head].index(tp.rank)
+    mine = share_of(group, place, len(holders[head]))
+    query = range(head * group + mine.start, head * group + mine.stop)
+    return Heads(query, range(head, head + 1), Copies(head, shape.kv_heads, owner=place == 0))
+
+
+class Attention(nn.Module):
+    def __init__(self, plan: Blueprint, name: str, window: int | None) -> None:
+        super().__init__()
+        shape, traits = plan.architecture, plan.architecture.traits
+        self.name, self.tp, self.window, self.dropout = name, plan.tp, window, plan.attention_dropout
+        self.heads, self.head_dim = heads_of(shape, plan.tp), shape.head_dim
+
+        def output(letter: str, count: int, mine: range) -> Output:
+            share = range(mine.start * shape.head_dim, mine.stop * shape.head_dim)
+            return Output(f"{name}.{letter}_proj", count * shape.head_dim, share)
+
+        q = output("q", shape.heads, self.heads.query)
+        kv = [output(letter, shape.kv_heads, self.heads.kv) for letter in "kv"]
+        if self.heads.copies is None:
+            projections = [ColumnLinear(plan, [q, *kv], traits.qkv_bias)]
+        else:
+            projections = [
+                ColumnLinear(plan, [q], traits.qkv_bias),
+                ColumnLinear(plan, kv, traits.qkv_bias, self.heads.copies),
+            ]
+        self.qkv = nn.ModuleList(projections)
+        self.q_norm = RMSNorm(plan, f"{name}.q_norm", per_head=True) if traits.qk_norm else None
+        self.k_norm = RMSNorm(plan, f"{name}.k_norm", per_head=True) if traits.qk_norm else None
+        self.out = RowLinear(plan, f"{name}.o_proj", q.width, q.share, traits.output_bias)
+
+    def forward(self, hidden: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
+        """`[T, H]` to `[T, H]`, or to just the given `rows` of that."""
+        hidden = self.tp.enter(hidden)
+        parts = [projection(hidden, batch) for projection in self.qkv]
+        qkv = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        counts = [len(self.heads.query), len(self.heads.kv), len(self.heads.kv)]
+        q, k, v = qkv.unflatten(1, (-1, self.head_dim)).split(counts, 1)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        # A copy of v lets go of the unrotated q and k beside it.
+        q, k, v = rotate(q, batch.cos, batch.sin), rotate(k, batch.cos, batch.sin), v.contiguous()
+        dropout = self.dropout * self.training
+        with batch.noise(f"{self.name} {self.tp.rank}") if dropout else nullcontext():
+            mixed = batch.sight.attend(q, k, v, self.window, dropout).flatten(1)
+        return self.out(mixed if rows is None else mixed.index_select(0, rows), batch)
+
+
+class MLP(nn.Module):
+    def __init__(self, plan: Blueprint, name: str) -> None:
+        super().__init__()
+        width, bias = plan.architecture.intermediate, plan.architecture.traits.mlp_bias
+        self.tp, share = plan.tp, plan.tp.share(width)
+        outputs = [Output(f"{name}.{part}_proj", width, share) for part in ("gate", "up")]
+        self.gate_up = ColumnLinear(plan, outputs, bias)
+        self.down = RowLinear(plan, f"{name}.down_proj", width, share, bias)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.down(swiglu(self.gate_up(self.tp.enter(hidden), batch)), batch)
+
+
+class Block(nn.Module):
+    def __init__(self, plan: Blueprint, number: int) -> None:
+        super().__init__()
+        name = f"model.layers.{number}"
+        self.attention_norm = RMSNorm(plan, f"{name}.input_layernorm")
+        self.attention = Attention(plan, f"{name}.self_attn", plan.architecture.window(number))
+        self.mlp_norm = RMSNorm(plan, f"{name}.post_attention_layernorm")
+        self.mlp = MLP(plan, f"{name}.mlp")
+        self.narrows = number == plan.architecture.layers - 1 and plan.narrows_early
+        self.dropout = plan.hidden_dropout
+        # Ranks that hold the same tokens must drop the same values.
+        self.site = f"{name} {plan.tp.rank * plan.tp.sequence}"
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """`[T, H]` to `[T, H]`; the last block may give only the rows with a label, `[L, H]`."""
+        rows, dropout = batch.label_rows if self.narrows else None, self.dropout * self.training
+        update = self.attention(self.attention_norm(hidden), batch, rows)
+        if rows is not None:
+            hidden = hidden.index_select(0, rows)
+        hidden = hidden + batch.dropout(update, dropout, f"{self.site} attention")
+        update = self.mlp(self.mlp_norm(hidden), batch)
+        return hidden + batch.dropout(update, dropout, f"{self.site} mlp")

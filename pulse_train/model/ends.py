@@ -1,0 +1,69 @@
+"""The two ends of the model, both split by vocabulary: the embedding and the loss head."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pulse_train.model.batch import Batch
+from pulse_train.model.block import RMSNorm
+from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.kernels.cross_entropy import Targets, summed_loss, token_losses
+from pulse_train.model.kernels.matmul import linear
+from pulse_train.model.placement import Part
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+def _table(plan: Blueprint, name: str, owner: bool = True) -> nn.Parameter:
+    rows, hidden = plan.architecture.vocabulary, plan.architecture.hidden
+    box = (plan.tp.share(rows), range(hidden))
+    return plan.parameter(Part(name, (rows, hidden), box), owner=owner)
+
+
+class Embedding(nn.Module):
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__()
+        self.tp, self.share = plan.tp, plan.tp.share(plan.architecture.vocabulary)
+        self.weight = _table(plan, EMBEDDING)
+        # As in transformers, looking up the config's pad token gives its row no gradient.
+        pad = plan.architecture.config.pad_token_id
+        self.pad = pad - self.share.start if pad in self.share else None
+
+    def forward(self, _: Tensor | None, batch: Batch) -> Tensor:
+        """The batch's tokens as `[T, H]`."""
+        if self.tp.size == 1:
+            return F.embedding(batch.tokens, self.weight, self.pad)
+        rows = batch.tokens - self.share.start
+        held = rows.clamp(0, len(self.share) - 1)
+        return self.tp.leave(F.embedding(held, self.weight, self.pad) * (held == rows)[:, None])
+
+
+class Head(nn.Module):
+    def __init__(self, plan: Blueprint, embedding: Embedding | None) -> None:
+        """`embedding` is the model's own, if this pipeline stage has it."""
+        super().__init__()
+        shape = plan.architecture
+        self.tp, self.vocabulary, self.narrowed = plan.tp, shape.vocabulary, plan.narrows_early
+        self.norm = RMSNorm(plan, "model.norm")
+        if not shape.tied:
+            self.weight = _table(plan, HEAD)
+        else:
+            self.weight = embedding.weight if embedding else _table(plan, EMBEDDING, owner=False)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Any:
+        """The summed loss with the losses `[L]`; see `Batch` for the other two results.
+
+        Logits are those of this rank's part of the vocabulary.
+        """
+        hidden = self.tp.enter(self.norm(hidden))
+        if batch.label_rows is not None and not self.narrowed:
+            hidden = hidden.index_select(0, batch.label_rows)
+        if batch.labels is None:
+            return linear(hidden, self.weight)
+        first = self.tp.share(self.vocabulary).start
+        targets = Targets(batch.labels - first, self.vocabulary, self.tp)
+        if batch.label_counts is None:
+            return token_losses(hidden, self.weight, targets)
+        return summed_loss(hidden, self.weight, targets, batch.label_counts)

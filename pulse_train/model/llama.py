@@ -1,0 +1,74 @@
+"""The model: a list of layers, of which a pipeline stage holds a stretch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from pulse_train.model.architecture import Architecture
+from pulse_train.model.batch import Batch
+from pulse_train.model.block import Block
+from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.ends import Embedding, Head
+from pulse_train.model.placement import Part, placement_of
+from pulse_train.model.rotary import Rotary
+from pulse_train.parallel.tensor import TensorParallel, share_of
+
+
+class Llama(nn.Module):
+    """Stage `stage` of `stages`: the embedding if it is the first, blocks, the head if the last."""
+
+    def __init__(self, plan: Blueprint, stage: int = 0, stages: int = 1) -> None:
+        super().__init__()
+        self.plan, self.first, self.last = plan, stage == 0, stage == stages - 1
+        self.rotary = Rotary(plan.architecture, plan.device)
+        embedding = Embedding(plan) if self.first else None
+        blocks = [Block(plan, n) for n in blocks_by_stage(plan.architecture, stages)[stage]]
+        head = Head(plan, embedding) if self.last else None
+        self.layers = nn.ModuleList(filter(None, [embedding, *blocks, head]))
+
+    def forward(self, hidden: Tensor | None, batch: Batch) -> Any:
+        """From the stage before's hidden states, if any, to this stage's or the head's result."""
+        for layer in self.layers:
+            if self.plan.recompute and self.training and isinstance(layer, Block):
+                # ZeRO 3 empties the weights between the two passes, which torch's check mistakes.
+                settings: dict[str, Any] = {"preserve_rng_state": False, "determinism_check": "none"}
+                hidden = checkpoint(layer, hidden, batch, use_reentrant=False, **settings)
+            else:
+                hidden = layer(hidden, batch)
+        return hidden
+
+    def tied_table(self) -> Tensor | None:
+        """This stage's copy of an embedding that another stage also holds and trains."""
+        if not self.plan.architecture.tied or self.first == self.last:
+            return None
+        table = self.layers[0 if self.first else -1].get_parameter("weight")
+        return table if table.requires_grad else None
+
+
+def blocks_by_stage(architecture: Architecture, stages: int) -> list[range]:
+    """Each stage's blocks, so that the slowest stage is as fast as can be, the head counted."""
+    if stages == 1:
+        return [range(architecture.layers)]
+    layers, cost = architecture.layers, architecture.cost
+    head = cost.label / (cost.token / layers)
+
+    def slowest(last: int) -> float:
+        return max(last + head, -(-(layers - last) // (stages - 1)))
+
+    last = min(range(layers - stages + 1, -1, -1), key=slowest)
+    # Early stages hold more micro-batches at a time, so the odd blocks go to the later ones.
+    sizes = [len(share_of(layers - last, stage, stages - 1)) for stage in range(stages - 1)]
+    sizes = [*reversed(sizes), last]
+    return [range(sum(sizes[:stage]), sum(sizes[: stage + 1])) for stage in range(stages)]
+
+
+def tensors_of(plan: Blueprint) -> Iterator[tuple[Part, bool]]:
+    """Every tensor of the whole model, and whether it is trained. Nothing is allocated."""
+    model = Llama(replace(plan, tp=TensorParallel(), device=torch.device("meta")))
+    for parameter in model.parameters():
+        for part in placement_of(parameter).parts:
+            yield part, parameter.requires_grad
