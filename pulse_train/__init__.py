@@ -8,17 +8,35 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pulse_train.config.runs import EvalConfig, TrainConfig
+    from pulse_train.data.packing_map import packing_map
     from pulse_train.errors import TrainingError, UserError
+    from pulse_train.results import Score, TrainResult
+    from pulse_train.training.api import evaluate, train
 
 __version__ = "0.1.0"
-__all__ = ["EvalConfig", "TrainConfig", "TrainingError", "UserError"]
+__all__ = [
+    "EvalConfig",
+    "Score",
+    "TrainConfig",
+    "TrainResult",
+    "TrainingError",
+    "UserError",
+    "evaluate",
+    "packing_map",
+    "train",
+]
 
 # Imported on first use, so that `pulse-train --help` does not wait for torch.
 _HOMES = {
     "EvalConfig": "config.runs",
+    "Score": "results",
     "TrainConfig": "config.runs",
+    "TrainResult": "results",
     "TrainingError": "errors",
     "UserError": "errors",
+    "evaluate": "training.api",
+    "packing_map": "data.packing_map",
+    "train": "training.api",
 }
 
 

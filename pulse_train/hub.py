@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ def locate(name: str, flag: str, patterns: list[str] = SMALL_FILES) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
-    quiet = patterns is SMALL_FILES
+    # Only a download of weights, and only on a terminal, is worth a progress bar.
+    quiet = patterns is SMALL_FILES or not sys.stderr.isatty()
     try:
         if quiet:
             disable_progress_bars()

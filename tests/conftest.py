@@ -1,4 +1,12 @@
+import os
+
 import pytest
+
+
+def pytest_configure(config):
+    # The comparisons are made in fp32 on the CPU, with more ranks than any machine has GPUs.
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -6,3 +14,25 @@ def private_token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PULSE_TRAIN_CACHE", str(tmp_path_factory.mktemp("token-cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Settings for a few steps of a tiny model, with clipping active and ragged micro-batches."""
+    from tests.support.dialogues import random_dialogues, write_jsonl
+    from tests.support.models import make_model
+
+    folder = tmp_path_factory.mktemp("tiny")
+    return {
+        "model": str(make_model(folder / "model")),
+        "data_path": [str(write_jsonl(folder / "train.jsonl", random_dialogues(24)))],
+        "valid_data_path": [str(write_jsonl(folder / "valid.jsonl", random_dialogues(5, seed=1)))],
+        "seq_length": 96,
+        "global_batch_size": 5,
+        "train_iters": 4,
+        "lr": 1e-2,
+        # At 1e-8, Adam magnifies the rounding in gradients that are nearly zero.
+        "adam_eps": 1e-3,
+        "clip_grad": 0.5,
+        "weight_decay": 0.1,
+    }

@@ -7,11 +7,12 @@ import types
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeVar
 
 from pulse_train.errors import UserError
 
 REQUIRED: Any = dataclasses.MISSING
+Config = TypeVar("Config", bound="Options")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ class Options:
     `check`, after calling its parent's.
     """
 
+    def __new__(cls, *_: Any, **values: Any) -> Self:
+        self = super().__new__(cls)
+        # A default that the user spelt out can contradict a DeepSpeed config; an unsaid one yields.
+        vars(self)["_given"] = frozenset(values)
+        return self
+
     def __post_init__(self) -> None:
         chosen: dict[str, str] = {}
         for field in dataclasses.fields(self):
@@ -73,6 +80,22 @@ class Options:
 
     def check(self) -> None:
         """Raise `UserError` for options that do not go together."""
+
+
+def explicit(config: Options) -> dict[str, Any]:
+    """The values that were given to `config`, or set on it since."""
+    values = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        default = [] if field.default is REQUIRED else field.default
+        if value != default or (value is not None and field.name in vars(config)["_given"]):
+            values[field.name] = value
+    return values
+
+
+def amended(config: Config, **changes: Any) -> Config:
+    """A checked copy of `config`, with `changes` as though they had been given."""
+    return type(config)(**explicit(config) | changes)
 
 
 def convert(field: dataclasses.Field[Any], value: Any) -> Any:

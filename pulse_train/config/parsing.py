@@ -6,14 +6,12 @@ import textwrap
 import typing
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
 import yaml
 
-from pulse_train.config.options import REQUIRED, Option, Options, base_type, convert, flag
+from pulse_train.config.options import REQUIRED, Config, Option, Options, base_type, convert, flag
 from pulse_train.errors import UserError, did_you_mean
-
-Config = TypeVar("Config", bound=Options)
 
 
 def parse(kind: type[Config], arguments: Sequence[str], program: str) -> Config:
@@ -76,7 +74,7 @@ def _read_file(kind: type[Options], path: str) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else path
         raise UserError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}.") from None
-    if document is None:
+    if document is None or tree is None:
         return {}
     if not isinstance(document, dict):
         raise UserError(f"{path}: expected lines of `key: value`, such as `lr: 1e-4`.")
@@ -119,11 +117,11 @@ def _parser(kind: type[Options], program: str) -> argparse.ArgumentParser:
     parser.add_argument("--config", metavar="FILE", help="YAML with flags as keys; flags win")
     for owner in kind.__mro__:
         own = [field for field in fields if field.name in vars(owner).get("__annotations__", {})]
-        if own:
+        if not all(_rules(field).hidden for field in own):
             title = "this command" if owner is kind else (owner.__doc__ or "").rstrip(".")
             group = parser.add_argument_group(title)
-            for field in own:
-                _add_flag(group, field)
+        for field in own:
+            _add_flag(parser if _rules(field).hidden else group, field)
     return parser
 
 

@@ -99,7 +99,8 @@ def lay_out(samples: Sequence[Sample], shared: Ints, multiple_of: int = 1) -> Mi
 def _merge_labels(samples: Sequence[Sample], rows: list[Ints]) -> tuple[Ints, Ints, Ints, Ints]:
     if not samples:
         # One label that nothing uses keeps every layer, and so every collective, at work.
-        return np.zeros(1, np.int64), np.zeros(1, np.int64), *np.zeros((2, 0), np.int64)
+        one = np.zeros(1, np.int64)
+        return one, one, one[:0], one[:0]
     keys, sources = [], []
     for sample, row in zip(samples, rows, strict=True):
         at = np.flatnonzero(sample.trained)

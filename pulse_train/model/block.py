@@ -20,7 +20,9 @@ class RMSNorm(nn.Module):
     def __init__(self, plan: Blueprint, name: str, per_head: bool = False) -> None:
         super().__init__()
         shape = plan.architecture
-        self.weight = plan.replicated(f"{name}.weight", shape.head_dim if per_head else shape.hidden)
+        self.weight = plan.replicated(
+            f"{name}.weight", shape.head_dim if per_head else shape.hidden
+        )
         self._held = plan.tp.sum_gradient if per_head else plan.tp.outside
         self.eps = shape.config.rms_norm_eps
 
@@ -54,7 +56,12 @@ class Attention(nn.Module):
     def __init__(self, plan: Blueprint, name: str, window: int | None) -> None:
         super().__init__()
         shape, traits = plan.architecture, plan.architecture.traits
-        self.name, self.tp, self.window, self.dropout = name, plan.tp, window, plan.attention_dropout
+        self.name, self.tp, self.window, self.dropout = (
+            name,
+            plan.tp,
+            window,
+            plan.attention_dropout,
+        )
         self.heads, self.head_dim = heads_of(shape, plan.tp), shape.head_dim
 
         def output(letter: str, count: int, mine: range) -> Output:

@@ -32,3 +32,8 @@ class Blueprint:
     def narrows_early(self) -> bool:
         """Whether the last block drops the tokens without a label, which nothing reads after it."""
         return not self.tp.sequence
+
+    @property
+    def noisy(self) -> bool:
+        """Whether training draws noise for each sample, so that no two may share a prefix."""
+        return bool(self.attention_dropout or self.hidden_dropout)

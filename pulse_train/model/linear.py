@@ -60,7 +60,9 @@ class RowLinear(nn.Module):
     def __init__(self, plan: Blueprint, name: str, width: int, share: range, bias: bool) -> None:
         super().__init__()
         self.tp, hidden = plan.tp, plan.architecture.hidden
-        self.weight = plan.parameter(Part(f"{name}.weight", (hidden, width), (range(hidden), share)))
+        self.weight = plan.parameter(
+            Part(f"{name}.weight", (hidden, width), (range(hidden), share))
+        )
         self.bias = plan.replicated(f"{name}.bias", hidden) if bias else None
 
     def forward(self, inputs: Tensor, batch: Batch) -> Tensor:

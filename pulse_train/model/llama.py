@@ -35,7 +35,10 @@ class Llama(nn.Module):
         for layer in self.layers:
             if self.plan.recompute and self.training and isinstance(layer, Block):
                 # ZeRO 3 empties the weights between the two passes, which torch's check mistakes.
-                settings: dict[str, Any] = {"preserve_rng_state": False, "determinism_check": "none"}
+                settings: dict[str, Any] = {
+                    "preserve_rng_state": False,
+                    "determinism_check": "none",
+                }
                 hidden = checkpoint(layer, hidden, batch, use_reentrant=False, **settings)
             else:
                 hidden = layer(hidden, batch)

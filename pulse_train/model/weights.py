@@ -16,6 +16,7 @@ from pulse_train.model.ends import EMBEDDING, HEAD
 from pulse_train.model.placement import Part, Placement, slices, whole
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Source(Protocol):
@@ -46,7 +47,9 @@ class FileWeights:
                 self.tensors |= {stored.key: stored for stored in _contents(file)}
             except (SafetensorError, OSError, RuntimeError, ValueError, EOFError) as error:
                 cause = str(error).partition("\n")[0]
-                raise UserError(f"{file} is missing or damaged ({cause}). Fetch it again.") from None
+                raise UserError(
+                    f"{file} is missing or damaged ({cause}). Fetch it again."
+                ) from None
 
     def read(self, part: Part) -> Tensor:
         file, key, _, _ = self.tensors[part.name]
@@ -124,7 +127,9 @@ def _weight_files(name: str) -> list[Path]:
         if (folder / single).exists():
             return [folder / single]
         if index.exists():
-            return [folder / f for f in sorted(set(read_json(index).get("weight_map", {}).values()))]
+            return [
+                folder / f for f in sorted(set(read_json(index).get("weight_map", {}).values()))
+            ]
     raise UserError(
         f"--model {name} holds no weights (model.safetensors or pytorch_model.bin). "
         "To start from random weights, add --from-scratch."

@@ -5,13 +5,12 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from pulse_train.errors import TrainingError, UserError
-
-#: Set for the ranks of `--nproc`: a folder in which they meet and leave their errors.
-WORKSPACE = "PULSE_TRAIN_WORKSPACE"
+from pulse_train.parallel.environment import WORKSPACE, identify
 
 _HEAD_START_S = 3
 
@@ -32,12 +31,15 @@ def exit_after(work: Callable[[], object]) -> NoReturn:
 
 
 def _fail(status: int, message: str, on_every_rank: bool) -> NoReturn:
-    rank = int(os.environ.get("RANK", 0))
-    several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    identity = identify()
+    rank, several = identity.rank, identity.world > 1
     if several and not on_every_rank:
         message = f"rank {rank} failed:\n{message}"
     if WORKSPACE in os.environ:
-        Path(os.environ[WORKSPACE], f"error-{time.time_ns()}-{status}").write_text(message)
+        draft = Path(os.environ[WORKSPACE], f"draft-{rank}")
+        with suppress(OSError):  # The starter, and its folder, may be gone.
+            draft.write_text(message)
+            draft.rename(draft.with_name(f"error-{time.time_ns()}-{status}"))
     else:
         if rank and on_every_rank:
             # Rank 0 most likely has the same to say, and the launcher then ends this one.

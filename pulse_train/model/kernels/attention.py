@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -55,9 +55,10 @@ class Segments:
             most = max(stop - start for start, stop in self._bounds)
             sight = (-1 if window is None else window - 1, 0)
             query_edges, key_edges = self._flash_edges
-            return varlen_attn(
+            output = varlen_attn(
                 q, k, v, query_edges, key_edges, most, longest, window_size=sight, enable_gqa=True
             )
+            return cast(Tensor, output)
         return self._one_by_one(q, k, v, window, dropout)
 
     def _reach(self, segment: int) -> int:
@@ -194,7 +195,9 @@ class _SpanAttention(torch.autograd.Function):
             if span.own:
                 output[rows], log_sums[rows] = part, log_sum
             else:
-                output[rows].lerp_(part, (log_sum - log_sums[rows]).sigmoid_()[..., None].to(q.dtype))
+                output[rows].lerp_(
+                    part, (log_sum - log_sums[rows]).sigmoid_()[..., None].to(q.dtype)
+                )
                 log_sums[rows] = torch.logaddexp(log_sums[rows], log_sum)
         ctx.save_for_backward(q, k, v, output, log_sums)
         ctx.spans, ctx.window = spans, window

@@ -57,7 +57,7 @@ class _SummedLoss(torch.autograd.Function):
         return losses @ counts, losses
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> Any:
         gradients, ctx.gradients = ctx.gradients, None
         return *(g if g is None else g.mul_(scale).to(ctx.dtype) for g in gradients), None, None
 

@@ -32,7 +32,11 @@ class _RMSNorm(torch.autograd.Function):
         for_hidden, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
             gradient, hidden, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
-        return for_hidden.add_((gradient @ weight)[..., None] * scale / len(weight)), for_weight, None
+        return (
+            for_hidden.add_((gradient @ weight)[..., None] * scale / len(weight)),
+            for_weight,
+            None,
+        )
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,0 +1,87 @@
+"""From a checkpoint to a Hugging Face folder, holding one tensor at a time."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from pulse_train.checkpoint.files import Entry, publish, safetensors_chunks, write_file
+from pulse_train.checkpoint.format import Checkpoint
+from pulse_train.errors import TrainingError
+from pulse_train.model.placement import Part, whole
+from pulse_train.model.weights import DTYPES, Source
+
+SHARD_BYTES = 5 * 10**9
+
+
+def export_checkpoint(checkpoint: Checkpoint, output: Path, dtype: str | None = None) -> None:
+    """`output` appears whole, in place of any folder of that name."""
+    chosen = checkpoint.manifest["export_dtypes"]
+    dtypes = {name: DTYPES[dtype or chosen[name]] for name in checkpoint.shapes}
+    entries = entries_of(checkpoint.tensors(), checkpoint.shapes, dtypes)
+    write_folder(output, model_files(entries, checkpoint.companions()))
+
+
+def entries_of(
+    source: Source, shapes: Mapping[str, tuple[int, ...]], dtypes: Mapping[str, torch.dtype]
+) -> list[Entry]:
+    return [
+        Entry(name, shape, dtypes[name], partial(source.read, Part(name, shape, whole(shape))))
+        for name, shape in sorted(shapes.items())
+    ]
+
+
+def model_files(
+    entries: list[Entry], companions: Mapping[str, bytes]
+) -> dict[str, bytes | list[Entry]]:
+    """The files of a whole model: its companions, its shards and their index."""
+    shards: list[list[Entry]] = [[]]
+    for entry in entries:
+        if shards[-1] and sum(held.size for held in shards[-1]) + entry.size > SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(entry)
+    config = json.loads(companions["config.json"])
+    ((usual, _),) = Counter(entry.dtype for entry in entries).most_common(1)
+    for key in {"dtype", "torch_dtype"} & config.keys() or ["dtype"]:
+        config[key] = str(usual).removeprefix("torch.")
+    files: dict[str, bytes | list[Entry]] = {**companions, "config.json": as_json(config)}
+    if len(shards) == 1:
+        return files | {"model.safetensors": entries}
+    named = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": s for n, s in enumerate(shards, 1)}
+    index = {
+        "metadata": {"total_size": sum(entry.size for entry in entries)},
+        "weight_map": {entry.name: file for file, shard in named.items() for entry in shard},
+    }
+    return files | named | {"model.safetensors.index.json": as_json(index)}
+
+
+def write_folder(output: Path, files: Mapping[str, bytes | list[Entry]]) -> None:
+    draft = output.with_name(f"{output.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        for name, content in files.items():
+            chunks = [content] if isinstance(content, bytes) else safetensors_chunks(content)
+            write_file(draft / name, chunks)
+        if output.exists():
+            old = output.with_name(f"{output.name}.replaced")
+            shutil.rmtree(old, ignore_errors=True)
+            output.rename(old)
+            publish(draft, output)
+            shutil.rmtree(old)
+        else:
+            publish(draft, output)
+    except OSError as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise TrainingError(
+            f"Cannot write {output}: {error.strerror}. The checkpoint is unharmed: "
+            "`pulse-train export` can write the model elsewhere."
+        ) from None
+
+
+def as_json(content: object) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"

@@ -1,0 +1,89 @@
+"""Writing files that are on the disk when the call returns, with their checksums."""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pulse_train.model.weights import FLOATS
+
+_TYPE_NAMES = {dtype: name for name, dtype in FLOATS.items()}
+
+
+class Entry(NamedTuple):
+    """A tensor to write. `load` is called only when its turn comes."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    load: Callable[[], Tensor]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def write_file(path: Path, chunks: Iterable[Any]) -> dict[str, int]:
+    """Write the buffers `chunks`, and return what `checksum` would."""
+    size = crc = 0
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        for chunk in chunks:
+            size, crc = size + file.write(chunk), zlib.crc32(chunk, crc)
+            del chunk  # Before the next is loaded.
+        file.flush()
+        os.fsync(file.fileno())
+    return {"size": size, "crc32": crc}
+
+
+def checksum(path: Path) -> dict[str, int]:
+    size = crc = 0
+    with path.open("rb") as file:
+        for chunk in iter(partial(file.read, 1 << 22), b""):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return {"size": size, "crc32": crc}
+
+
+def safetensors_chunks(entries: list[Entry]) -> Iterator[Any]:
+    """A safetensors file, a tensor at a time. The library's writer wants them all at once."""
+    # Wide types first, so that every tensor is aligned.
+    entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for entry in entries:
+        span = [offset, offset := offset + entry.size]
+        kind = _TYPE_NAMES[entry.dtype]
+        header[entry.name] = {"dtype": kind, "shape": entry.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for entry in entries:
+        yield entry.load().to("cpu", entry.dtype).contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def publish(draft: Path, final: Path) -> None:
+    """Give a finished folder or file its name, in one step that survives a power cut."""
+    _sync(draft)
+    draft.replace(final)
+    _sync(final.parent)
+
+
+def replace_text(path: Path, text: str) -> None:
+    draft = path.with_name(f"{path.name}.partial")
+    write_file(draft, [text.encode()])
+    publish(draft, path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,160 @@
+"""The checkpoint format: rectangles of named tensors, in one safetensors file for each rank.
+
+`docs/checkpoints.md` describes it. Nothing in it depends on the layout that wrote it.
+"""
+
+import json
+import shutil
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from pulse_train.checkpoint.files import Entry, checksum, publish, safetensors_chunks, write_file
+from pulse_train.errors import TrainingError, UserError
+from pulse_train.model.placement import Box, Part, overlap, slices
+from pulse_train.parallel.grid import World
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+#: The folder of the files that an exported model has beside its weights.
+COMPANIONS = "model-files"
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written."""
+
+
+def write_checkpoint(
+    folder: Path,
+    tensors: Iterable[tuple[str, Part, Tensor]],
+    state: dict[str, Any],
+    companions: Mapping[str, bytes],
+    world: World,
+) -> None:
+    """Called by all ranks, each with its `(kind, part, values)`. `folder` appears whole or not."""
+    draft = folder.with_name(f"{folder.name}.partial")
+    name = f"rank-{world.rank:05d}.safetensors"
+    entries, pieces, files = [], [], {}
+    for kind, part, values in tensors:
+        key = f"{kind}/{part.name}/{','.join(f'{axis.start}:{axis.stop}' for axis in part.box)}"
+        entries.append(Entry(key, tuple(values.shape), torch.float32, values.detach))
+        pieces.append((key, part.shape))
+
+    @contextmanager
+    def together() -> Iterator[None]:
+        try:
+            with world.together():
+                try:
+                    yield
+                except OSError as error:
+                    raise TrainingError(
+                        f"Cannot write the checkpoint {folder}: {error.strerror}. Earlier "
+                        "checkpoints are unharmed. Make room, and run the same command again."
+                    ) from None
+        except TrainingError:
+            if world.rank == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+            world.gather(None)
+            raise
+
+    with together():
+        if world.rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            for companion, content in companions.items():
+                path = f"{COMPANIONS}/{companion}"
+                files[path] = write_file(draft / path, [content])
+    with together():
+        files[name] = write_file(draft / name, safetensors_chunks(entries))
+    written = world.gather((name, files, pieces))
+    with together():
+        if world.rank == 0:
+            manifest = {
+                "version": VERSION,
+                **state,
+                "files": {path: sums for _, files, _ in written for path, sums in files.items()},
+                "shapes": {k.split("/")[1]: shape for *_, pieces in written for k, shape in pieces},
+                "pieces": {name: [key for key, _ in pieces] for name, _, pieces in written},
+            }
+            text = json.dumps({**manifest, "crc32": _crc(manifest)}, indent=1)
+            write_file(draft / MANIFEST, [text.encode()])
+            publish(draft, folder)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        """Reads the manifest alone. Raises `Damaged`."""
+        self.folder = folder
+        try:
+            self.manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+            newer = self.manifest["version"] > VERSION
+            intact = newer or self.manifest.pop("crc32") == _crc(self.manifest)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise Damaged(f"{MANIFEST} is missing or unreadable") from None
+        if newer:
+            raise UserError(f"{folder} was written by a newer pulse-train. Upgrade to read it.")
+        if not intact:
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        self.iteration: int = self.manifest["progress"]["iteration"]
+        self.shapes = {name: tuple(shape) for name, shape in self.manifest["shapes"].items()}
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Check one rank's share of the files against their checksums. Raises `Damaged`."""
+        for name, expected in list(self.manifest["files"].items())[rank::ranks]:
+            try:
+                found = checksum(self.folder / name)
+            except FileNotFoundError:
+                raise Damaged(f"{name} is missing") from None
+            except OSError as error:
+                raise UserError(f"{self.folder / name}: {error.strerror}.") from None
+            if found["size"] != expected["size"]:
+                raise Damaged(f"{name} has {found['size']} bytes of {expected['size']}")
+            if found != expected:
+                raise Damaged(f"{name} does not match its checksum")
+
+    def companions(self) -> dict[str, bytes]:
+        names = [name for name in self.manifest["files"] if name.startswith(f"{COMPANIONS}/")]
+        return {name.partition("/")[2]: (self.folder / name).read_bytes() for name in names}
+
+    def tensors(self, kind: str = "weight") -> "CheckpointTensors":
+        pieces = defaultdict(list)
+        for file, keys in self.manifest["pieces"].items():
+            for key in keys:
+                its_kind, name, bounds = key.split("/")
+                if its_kind == kind:
+                    box = tuple(range(*map(int, axis.split(":"))) for axis in bounds.split(","))
+                    pieces[name].append((self.folder / file, key, box))
+        return CheckpointTensors(self.folder, pieces)
+
+
+@dataclass
+class CheckpointTensors:
+    """A source of weights, or of one of Adam's moments."""
+
+    folder: Path
+    pieces: Mapping[str, list[tuple[Path, str, Box]]]
+
+    def read(self, part: Part) -> Tensor:
+        values = torch.empty(tuple(map(len, part.box)), dtype=torch.float32)
+        missing = values.numel()
+        for file, key, box in self.pieces[part.name]:
+            if common := overlap(box, part.box):
+                with safe_open(file, "pt") as opened:
+                    piece = opened.get_slice(key)[slices(common, box)]
+                values[slices(common, part.box)] = piece
+                missing -= piece.numel()
+        if missing:
+            raise UserError(f"{self.folder} does not hold all of {part.name}.")
+        return values
+
+
+def _crc(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())

@@ -1,0 +1,50 @@
+"""The options of the optimizer, its schedule and the noise in training."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pulse_train.config.options import Options, option
+from pulse_train.errors import UserError
+
+
+@dataclass(kw_only=True)
+class OptimizerOptions(Options):
+    """optimization"""
+
+    train_iters: int | None = option(None, "optimizer steps in all", minimum=0, one_of="length")
+    epochs: float | None = option(
+        None, "passes over the data (default: 1)", minimum=0, one_of="length"
+    )
+    train_samples: int | None = option(
+        None, "packed sequences in all, rounded down to whole steps", minimum=0, one_of="length"
+    )
+    train_tokens: int | None = option(
+        None, "end once the steps' packed sequences have room for this many tokens", minimum=0
+    )
+    lr: float = option(2e-5, "the peak learning rate", minimum=0)
+    min_lr: float = option(0.0, "the learning rate that the decay ends at", minimum=0)
+    lr_decay_style: Literal["constant", "linear", "cosine"] = option("cosine", "after the warm-up")
+    lr_decay_iters: int | None = option(
+        None, "the step at which the decay ends (default: the last)", minimum=1
+    )
+    lr_warmup_iters: int | None = option(None, "warm-up steps", minimum=0, one_of="warm-up")
+    lr_warmup_fraction: float | None = option(
+        None, "warm-up as a share of --lr-decay-iters", minimum=0, maximum=1, one_of="warm-up"
+    )
+    lr_warmup_init: float = option(0.0, "the learning rate that the warm-up starts from", minimum=0)
+    lr_warmup_style: Literal["linear", "log"] = option("linear", "the warm-up's shape")
+    optimizer: Literal["adam", "adamw", "apex-adam"] = option(
+        "adam", "all are AdamW: torch's fused one or, with apex-adam, NVIDIA's"
+    )
+    adam_beta1: float = option(0.9, "decay of the mean gradient", minimum=0, below=1)
+    adam_beta2: float = option(0.999, "decay of the mean squared gradient", minimum=0, below=1)
+    adam_eps: float = option(1e-8, "added to Adam's denominator", above=0)
+    weight_decay: float = option(0.01, "spares norms and biases", minimum=0)
+    clip_grad: float = option(1.0, "the largest gradient norm, or 0 for no clipping", minimum=0)
+    attention_dropout: float = option(0.0, "on attention weights", minimum=0, below=1)
+    hidden_dropout: float = option(0.0, "on what attention and MLP add", minimum=0, below=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.min_lr > self.lr:
+            raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}. Lower it.")

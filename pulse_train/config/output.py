@@ -1,0 +1,60 @@
+"""The options that say what a run keeps and reports, and when it stops."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pulse_train.config.options import Options, option
+from pulse_train.errors import UserError
+
+
+@dataclass(kw_only=True)
+class CheckpointOptions(Options):
+    """saving, stopping and resuming"""
+
+    save: str | None = option(None, "the run directory; a run resumes from what is in it", "DIR")
+    save_interval: int = option(500, "steps between checkpoints; 0: only at a stop", minimum=0)
+    save_total_limit: int | None = option(
+        None, "keep only this many of the newest checkpoints, and the best", minimum=1
+    )
+    load: str | None = option(
+        None, "a run directory or checkpoint to go on from, unless --save has its own", "DIR"
+    )
+    finetune: bool = option(False, "take only the weights of --load, and start at step 0")
+    load_optim: bool = option(True, "go on from --load with a fresh optimizer")
+    allow_data_change: bool = option(
+        False, "resume although the data, tokenizer, seed or batch size has changed"
+    )
+    exit_interval: int = option(0, "save and stop at each multiple of this step", minimum=0)
+    exit_duration_in_mins: float | None = option(None, "save and stop after this long", above=0)
+    load_best_model_at_end: bool = option(
+        False, "export the checkpoint with the lowest loss on the first validation set"
+    )
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = option(
+        None, "the exported model's type (default: one that holds the weights as validated)"
+    )
+
+
+@dataclass(kw_only=True)
+class ReportOptions(Options):
+    """reporting"""
+
+    log_interval: int = option(1, "steps between log lines", minimum=1)
+    eval_interval: int = option(500, "steps between validations; 0: first and last", minimum=0)
+    eval_iters: int | None = option(
+        None, "validate on only this many global batches; 0: not at all", minimum=0
+    )
+    report_to: list[Literal["tensorboard", "wandb"]] = option(
+        [], "trackers to send the metrics to", "tensorboard|wandb"
+    )
+    run_name: str | None = option(
+        None, "the run's name in Weights & Biases", "NAME", aliases=("wandb_exp_name",)
+    )
+    tensorboard_dir: str | None = option(
+        None, "report to TensorBoard, here rather than in the run directory", "DIR"
+    )
+    wandb_project: str | None = option(None, "report to this Weights & Biases project", "NAME")
+
+
+def require_save(options: CheckpointOptions) -> None:
+    if options.save is None:
+        raise UserError("--save is required: the run directory.")

@@ -1,0 +1,42 @@
+"""The options that arrange the work. None of them changes the model that is trained."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pulse_train.config.options import Options, option
+
+
+@dataclass(kw_only=True)
+class ProcessOptions(Options):
+    """processes"""
+
+    nproc: int | None = option(None, "start this many local processes", minimum=1)
+    micro_batch_size: int = option(
+        1, "times --seq-length, the most tokens that a rank computes at once", minimum=1
+    )
+    tensor_model_parallel_size: int = option(1, "ranks that each layer is split over", minimum=1)
+    sequence_parallel: bool = option(False, "also split the tokens between the split layers")
+    share_prefixes: bool = option(True, "compute each sample whole, even where samples begin alike")
+    distributed_backend: Literal["nccl", "gloo"] | None = option(
+        None, "(default: nccl on GPUs, else gloo)"
+    )
+    distributed_timeout_minutes: float = option(30, "how long a collective may take", above=0)
+    local_rank: int | None = option(None, "passed by launchers", hidden=True)
+
+
+@dataclass(kw_only=True)
+class EngineOptions(Options):
+    """memory and the DeepSpeed engine"""
+
+    pipeline_model_parallel_size: int = option(1, "pipeline stages", minimum=1)
+    zero_stage: Literal[0, 1, 2, 3] | None = option(
+        None,
+        "what data-parallel ranks divide: 1 the optimizer's state, 2 also gradients, 3 also "
+        "weights (default: 1, or 0 for one such rank in fp32)",
+    )
+    offload_optimizer: bool = option(False, "keep the optimizer's state in host memory")
+    offload_param: bool = option(False, "keep the weights in host memory (ZeRO 3)")
+    checkpoint_activations: bool = option(
+        False, "keep only each block's input, and compute the block again for its gradient"
+    )
+    deepspeed_config: str | None = option(None, "a DeepSpeed config of your own", "FILE")

@@ -1,0 +1,62 @@
+"""The configs of the commands that run a model on data."""
+
+from dataclasses import dataclass
+
+from pulse_train.config.data import DataOptions
+from pulse_train.config.megatron import IdleOptions, ShapeOptions, SynonymOptions
+from pulse_train.config.model import ModelOptions
+from pulse_train.config.optimizer import OptimizerOptions
+from pulse_train.config.options import option
+from pulse_train.config.output import CheckpointOptions, ReportOptions
+from pulse_train.config.parallel import EngineOptions, ProcessOptions
+from pulse_train.errors import UserError
+
+
+@dataclass(kw_only=True)
+class RunOptions(ModelOptions, DataOptions, ProcessOptions, ShapeOptions):
+    """What training and evaluation have in common."""
+
+
+@dataclass(kw_only=True)
+class TrainConfig(
+    RunOptions,
+    OptimizerOptions,
+    EngineOptions,
+    CheckpointOptions,
+    ReportOptions,
+    SynonymOptions,
+    IdleOptions,
+):
+    """Train a model. The same command again resumes the run.
+
+    example:
+      pulse-train train --model HuggingFaceTB/SmolLM2-135M --save runs/first \\
+          --data-path train.jsonl --valid-data-path validation.jsonl --epochs 2 --lr 1e-4
+    """
+
+    def check(self) -> None:
+        super().check()
+        if self.pipeline_model_parallel_size > 1 and not self.pipeline_parallel:
+            raise UserError(
+                "--no-pipeline-parallel contradicts --pipeline-model-parallel-size "
+                f"{self.pipeline_model_parallel_size}. Leave one out."
+            )
+
+    @property
+    def recomputes(self) -> bool:
+        return (
+            self.checkpoint_activations
+            or self.deepspeed_activation_checkpointing
+            or self.recompute_granularity == "full"
+        )
+
+
+@dataclass(kw_only=True)
+class EvalConfig(RunOptions):
+    """Print a model's loss and perplexity on data.
+
+    example:
+      pulse-train eval --model runs/first/model --data-path validation.jsonl
+    """
+
+    json: bool = option(False, "print one JSON object for each set")

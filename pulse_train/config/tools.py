@@ -1,0 +1,41 @@
+"""The configs of the commands that work on a finished model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pulse_train.config.options import REQUIRED, Options, option
+
+
+@dataclass(kw_only=True)
+class ChatConfig(Options):
+    """Talk to a model, in the template that it was trained on.
+
+    Each line of standard input is a turn. /reset starts again; /exit or Ctrl-D ends.
+    """
+
+    model: str = option(REQUIRED, "a Hugging Face folder, hub id or run directory", "DIR_OR_HUB_ID")
+    instruction: str | None = option(None, "the system message", "TEXT", aliases=("system",))
+    prompt: str | None = option(None, "answer this one turn and exit", "TEXT")
+    max_new_tokens: int = option(512, "the longest reply", minimum=1)
+    temperature: float = option(0.0, "0 always takes the likeliest token", minimum=0)
+    top_p: float = option(1.0, "sample from this much of the probability", above=0, maximum=1)
+    seed: int = option(1234, "seeds the sampling", minimum=0)
+
+
+@dataclass(kw_only=True)
+class ExportConfig(Options):
+    """Make a Hugging Face folder from a checkpoint, one tensor at a time.
+
+    example:
+      pulse-train export runs/first/checkpoints/iter_0000500 --output my-model
+    """
+
+    checkpoint: str = option(
+        REQUIRED, "a checkpoint, or a run directory for its newest", "CHECKPOINT", positional=True
+    )
+    output: str | None = option(
+        None, "the folder to make (default: model_ITERATION in the run directory)", "DIR"
+    )
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = option(
+        None, "the type of the weights (default: as the run would export)", aliases=("dtype",)
+    )

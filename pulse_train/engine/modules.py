@@ -1,0 +1,56 @@
+"""The modules that DeepSpeed's engines drive. Both run jobs, and know nothing of batches."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from pulse_train.engine import internals
+from pulse_train.engine.internals import deepspeed
+from pulse_train.model.llama import Llama
+from pulse_train.parallel.grid import Grid
+
+#: One micro-batch on this rank. It takes the hidden states of the stage before, if there is one,
+#: and gives this stage's or, on the last stage, a loss. The engine averages the losses over the
+#: micro-batches and the data-parallel ranks.
+Job = Callable[[Tensor | None], Tensor]
+
+
+class Whole(nn.Module):
+    """All layers, for the plain engine."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, job: Job) -> Tensor:
+        return job(None)
+
+
+class Stage(deepspeed.PipelineModule):
+    """One stage, for the pipeline engine. Every stage meets the micro-batches in their order."""
+
+    def __init__(self, model: Llama, grid: Grid) -> None:
+        layout = grid.layout
+        topology = deepspeed.runtime.pipe.topology.PipeModelDataParallelTopology(
+            num_pp=layout.pipeline, num_mp=layout.tensor, num_dp=layout.data
+        )
+        layers = [
+            model if stage == grid.stage else nn.Identity() for stage in range(layout.pipeline)
+        ]
+        with internals.quietly():
+            super().__init__(
+                layers, topology=topology, partition_method="uniform", dynamic_shape=True
+            )
+        self.jobs: deque[Job] = deque()
+        self._tied_table, self._ends, self._first = model.tied_table, grid.ends_group, model.first
+        if model.last and (table := model.tied_table()) is not None:
+            internals.count_on_other_stage(table)
+
+    def forward(self, received: Tensor) -> Tensor:
+        return self.jobs.popleft()(None if self._first else received)
+
+    def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:
+        table = self._tied_table()
+        return [] if table is None else [(internals.tied_gradient(table), self._ends)]

@@ -1,0 +1,54 @@
+"""AdamW, and the gradient norm where DeepSpeed takes none."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from pulse_train.config.optimizer import OptimizerOptions
+from pulse_train.errors import UserError
+from pulse_train.model.placement import placement_of
+
+
+def optimizer_class(options: OptimizerOptions) -> Callable[..., torch.optim.Optimizer]:
+    if options.optimizer != "apex-adam":
+        return partial(torch.optim.AdamW, fused=True)
+    try:
+        from apex.optimizers import FusedAdam
+    except ImportError:
+        raise UserError(
+            "--optimizer apex-adam needs NVIDIA's apex, built from github.com/NVIDIA/apex with "
+            "its CUDA extensions (the apex on PyPI is another project). The default optimizer is "
+            "fused too and needs nothing."
+        ) from None
+    return FusedAdam
+
+
+def make_optimizer(
+    parameters: Sequence[nn.Parameter], options: OptimizerOptions
+) -> torch.optim.Optimizer:
+    """Weight decay spares the vectors: norms and biases."""
+    groups = []
+    for dimensions, decay in ((2, options.weight_decay), (1, 0.0)):
+        if members := [p for p in parameters if len(placement_of(p).shape) == dimensions]:
+            groups.append({"params": members, "weight_decay": decay})
+    betas = (options.adam_beta1, options.adam_beta2)
+    return optimizer_class(options)(groups, lr=options.lr, betas=betas, eps=options.adam_eps)
+
+
+def clip_gradients(parameters: Sequence[nn.Parameter], limit: float, model_group: Any) -> Tensor:
+    """Scale the gradients to a norm of at most `limit`, and return the norm that they had."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    squares = parameters[0].new_zeros((), dtype=torch.float64)
+    for parameter in parameters:
+        if parameter.grad is not None and placement_of(parameter).owner:
+            # Row by row: one fp32 sum over millions of elements loses digits on a CPU.
+            squares += torch.linalg.vector_norm(parameter.grad, dim=-1).double().square().sum()
+    dist.all_reduce(squares, group=model_group)
+    norm = squares.sqrt().float()
+    if limit and gradients:
+        torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
+    return norm

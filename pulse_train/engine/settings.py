@@ -1,0 +1,95 @@
+"""The config that DeepSpeed is started with."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+
+from pulse_train.config.options import amended, explicit
+from pulse_train.config.runs import TrainConfig
+from pulse_train.engine.internals import deepspeed
+from pulse_train.errors import UserError
+
+#: The largest bucket of gradients, in elements. A CPU gains nothing from a large one.
+_BUCKET = {"cpu": 1 << 22, "cuda": 1 << 27}
+
+
+def choose_zero_stage(config: TrainConfig, data_ranks: int) -> tuple[TrainConfig, list[str]]:
+    """`config` with the ZeRO stage that will run, and notes for the user."""
+    offload_param = config.offload_param or config.remote_device == "cpu"
+    needs_masters = config.precision != "fp32" or config.offload_optimizer
+    stage, notes = config.zero_stage, []
+    if stage is None:
+        stage = 3 if offload_param else 1 if needs_masters or data_ranks > 1 else 0
+    elif stage == 0 and needs_masters:
+        stage = 1
+        notes.append("ZeRO 1 runs in place of 0, which can neither offload nor accumulate in fp32.")
+    if offload_param and stage < 3:
+        name = "--offload-param" if config.offload_param else "--remote-device cpu"
+        raise UserError(f"{name} needs --zero-stage 3, not {stage}.")
+    if explicit(config).get("offload_param") is False and offload_param:
+        raise UserError("--remote-device cpu offloads the weights, which the config turns off.")
+    return amended(config, zero_stage=stage, offload_param=offload_param), notes
+
+
+def deepspeed_settings(
+    config: TrainConfig, user: dict[str, Any], data_ranks: int, device: torch.device
+) -> dict[str, Any]:
+    """Our defaults, then the user's settings, then what the flags and the loop decide."""
+    bucket, pin = _BUCKET[device.type], device.type == "cuda"
+    zero: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    if config.zero_stage == 3:
+        zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_max_live_parameters": 4 * bucket}
+        zero |= {"stage3_max_reuse_distance": 4 * bucket}
+    if config.zero_stage == 2:
+        zero["overlap_comm"] = pin
+    offloads = [name for name in ("offload_optimizer", "offload_param") if getattr(config, name)]
+    defaults = {
+        "zero_optimization": zero | {name: {"pin_memory": pin} for name in offloads},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "bf16": {"immediate_grad_update": True},
+        "timers": {"throughput": {"enabled": False}},
+    }
+    fixed_zero: dict[str, Any] = {name: {"device": "cpu"} for name in offloads}
+    if config.zero_stage == 1:
+        # With it, the pipeline engine never exchanges the gradients, and says nothing.
+        fixed_zero["overlap_comm"] = False
+    fixed = {
+        # The engine is told the number of micro-batches anew for each step.
+        "train_batch_size": config.micro_batch_size * data_ranks,
+        "train_micro_batch_size_per_gpu": config.micro_batch_size,
+        "gradient_accumulation_steps": 1,
+        # Without ZeRO we clip ourselves: the pipeline engine would take each stage's own norm.
+        "gradient_clipping": config.clip_grad if config.zero_stage else 0.0,
+        "zero_optimization": fixed_zero | {"stage": config.zero_stage},
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
+        "bf16": {"enabled": config.bf16},
+        "fp16": {"enabled": config.fp16},
+        # Both keep the first micro-batch's shape and crash on the second.
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
+    }
+    own = {key: value for key, value in user.items() if key not in ("optimizer", "scheduler")}
+    settings = _merged(_merged(defaults, own), fixed)
+    if config.fp16 and not deepspeed.get_accelerator().is_fp16_supported():
+        raise UserError("--fp16: DeepSpeed has no fp16 on this processor. Use --bf16 or --fp32.")
+    return settings
+
+
+def check_settings(settings: dict[str, Any], path: str | None, mpu: object) -> None:
+    """Have DeepSpeed judge a user's settings now, before the weights load."""
+    if path is not None:
+        try:
+            deepspeed.DeepSpeedConfig(deepcopy(settings), mpu)
+        except Exception as error:  # It asserts, and raises pydantic's errors and its own.
+            cause = " ".join(str(error).partition("For further")[0].split())
+            raise UserError(f"{path}: DeepSpeed refuses this config: {cause}") from None
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both else value
+    return merged

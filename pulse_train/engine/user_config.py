@@ -1,0 +1,139 @@
+"""A user's DeepSpeed config: what in it is also a flag becomes that flag."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from pulse_train.config.options import amended, explicit, flag
+from pulse_train.config.runs import TrainConfig
+from pulse_train.errors import UserError
+
+#: Keys that say the same as a flag.
+_FLAGS = {
+    "train_batch_size": "global_batch_size",
+    "train_micro_batch_size_per_gpu": "micro_batch_size",
+    "gradient_clipping": "clip_grad",
+    "fp16.enabled": "fp16",
+    "bf16.enabled": "bf16",
+    "zero_optimization.stage": "zero_stage",
+    "optimizer.params.lr": "lr",
+    "optimizer.params.eps": "adam_eps",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "lr",
+    "scheduler.params.warmup_min_lr": "lr_warmup_init",
+    "scheduler.params.warmup_num_steps": "lr_warmup_iters",
+    "scheduler.params.warmup_type": "lr_warmup_style",
+    "scheduler.params.total_num_steps": "lr_decay_iters",
+}
+_SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+
+#: Keys that would change the result or escape the checkpoint, with the values that do not.
+_LIMITED: dict[str, tuple[Any, ...]] = {
+    "optimizer.type": ("Adam", "AdamW", "adam", "adamw", "FusedAdam"),
+    "optimizer.params.adam_w_mode": (True,),
+    "optimizer.params.bias_correction": (True,),
+    "optimizer.params.amsgrad": (False,),
+    "scheduler.type": tuple(_SCHEDULERS),
+    "zero_optimization.offload_optimizer.device": ("cpu", "none"),
+    "zero_optimization.offload_optimizer.ratio": (1,),
+    "zero_optimization.offload_param.device": ("cpu", "none"),
+    "zero_optimization.compute_grad_norm": (True,),
+    "zero_optimization.zero_hpz_partition_size": (1,),
+    "zero_optimization.zero_quantized_nontrainable_weights": (False,),
+    "zero_optimization.mics_shard_size": (-1,),
+    "zero_optimization.zenflow": (),
+    "fp16.fp16_master_weights_and_grads": (False,),
+    "bf16.bf16_master_weights_and_grads": (False,),
+    "pipeline.pipe_partitioned": (False,),
+    "pipeline.grad_partitioned": (False,),
+    "amp.enabled": (False,),
+    "torch_autocast.enabled": (False,),
+    "tensor_parallel": (),
+    "sequence_parallel_size": (1,),
+    "managed_gradient_accumulation": (True,),
+}
+
+
+def read_user_config(path: str | None) -> dict[str, Any]:
+    """The file's settings, less those that are `"auto"`."""
+    if path is None:
+        return {}
+    try:
+        content = hjson.loads(Path(path).read_text("utf-8-sig"), object_pairs_hook=dict)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"--deepspeed_config {path}: {cause}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"--deepspeed_config {path} must hold a JSON object.")
+    content = _without_auto(content)
+    if "bfloat16" in content:
+        content["bf16"] = content.pop("bfloat16")
+    for key, allowed in _LIMITED.items():
+        if (value := lookup(content, key)) is not None and value not in allowed:
+            fix = f"Use {' or '.join(map(repr, allowed[:3]))}." if allowed else "Leave it out."
+            raise UserError(f"{path}: pulse-train cannot honour {key} = {value!r}. {fix}")
+    return content
+
+
+def adopt(config: TrainConfig, content: dict[str, Any], data_ranks: int) -> TrainConfig:
+    """`config` with the flags that `content` implies. A contradiction is an error."""
+    path = config.deepspeed_config
+    sources: dict[str, str] = {}
+
+    def take(key: str, name: str, value: Any) -> None:
+        nonlocal config
+        setting = f"{key} = {lookup(content, key)!r} in {path}"
+        given = explicit(config).get(name, value)
+        if given != value:
+            rival = sources.get(name, flag(name) if given is True else f"{flag(name)} {given}")
+            raise UserError(f'{setting} contradicts {rival}. Change one, or make the key "auto".')
+        try:
+            config = amended(config, **{name: value})
+        except UserError as error:
+            raise UserError(f"{setting}: {error}") from None
+        sources.setdefault(name, setting)
+
+    for key, name in _FLAGS.items():
+        if (value := lookup(content, key)) is not None:
+            take(key, name, value)
+    for implied in _derived(config, content, data_ranks):
+        take(*implied)
+    return config
+
+
+def lookup(content: Any, key: str) -> Any:
+    """The value at a dotted `key`, if there is one."""
+    for word in key.split("."):
+        content = content.get(word) if isinstance(content, dict) else None
+    return content
+
+
+def _derived(
+    config: TrainConfig, content: dict[str, Any], data_ranks: int
+) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(steps := lookup(content, key := "gradient_accumulation_steps"), int):
+        yield key, "global_batch_size", steps * config.micro_batch_size * data_ranks
+    if isinstance(betas := lookup(content, key := "optimizer.params.betas"), list):
+        yield from zip([key] * 2, ["adam_beta1", "adam_beta2"], betas, strict=False)
+    for name in ("offload_optimizer", "offload_param"):
+        if device := lookup(content, key := f"zero_optimization.{name}.device"):
+            yield key, name, device == "cpu"
+    if lookup(content, key := "zero_optimization.cpu_offload"):
+        yield key, "offload_optimizer", True
+    if kind := lookup(content, key := "scheduler.type"):
+        yield key, "lr_decay_style", _SCHEDULERS[kind]
+        if "lr_warmup_style" not in explicit(config):
+            yield key, "lr_warmup_style", "log"  # DeepSpeed's default.
+    for ratio, name in (("warmup_min_ratio", "lr_warmup_init"), ("cos_min_ratio", "min_lr")):
+        if isinstance(value := lookup(content, key := f"scheduler.params.{ratio}"), int | float):
+            yield key, name, value * config.lr
+
+
+def _without_auto(content: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in content.items()
+        if value != "auto"
+    }

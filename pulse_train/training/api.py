@@ -1,0 +1,45 @@
+"""The public functions. They start the ranks if asked to, and import torch only in a rank."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from pulse_train.config.options import amended
+from pulse_train.config.output import require_save
+from pulse_train.config.runs import EvalConfig, TrainConfig
+from pulse_train.parallel.environment import starts_ranks
+from pulse_train.parallel.signals import StopWatch
+from pulse_train.parallel.spawn import hand_back, run_command
+from pulse_train.results import Score, TrainResult
+
+
+def train(config: TrainConfig) -> TrainResult:
+    """Do what `pulse-train train` does: start or resume the run in `config.save`.
+
+    Raises `UserError` for a mistake in the config, data or model, and `TrainingError` if the run
+    cannot go on. Under a launcher, call it on every rank.
+    """
+    config = amended(config)
+    require_save(config)
+    if config.nproc and starts_ranks(config.nproc):
+        iteration, finished, model = json.loads(run_command("train", config, config.nproc))
+        return TrainResult(iteration, finished, model and Path(model))
+    watch = StopWatch(config.exit_duration_in_mins)
+    with watch.before_training():
+        from pulse_train.training.native import train_as_rank
+
+        result = train_as_rank(config, watch)
+    hand_back(json.dumps(list(asdict(result).values()), default=str))
+    return result
+
+
+def evaluate(config: EvalConfig) -> list[Score]:
+    """Score `config.data_path`, under the name `data`, and then each validation set."""
+    config = amended(config)
+    if config.nproc and starts_ranks(config.nproc):
+        return [Score(**fields) for fields in json.loads(run_command("eval", config, config.nproc))]
+    from pulse_train.training.evaluation import evaluate_as_rank
+
+    scores = evaluate_as_rank(config)
+    hand_back(json.dumps([asdict(score) for score in scores]))
+    return scores

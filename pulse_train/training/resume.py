@@ -1,0 +1,123 @@
+"""Where a run starts: at the beginning, or from which checkpoint."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pulse_train.checkpoint.format import Checkpoint
+from pulse_train.checkpoint.shelf import checkpoints_in, newest_whole
+from pulse_train.config.optimizer import OptimizerOptions
+from pulse_train.config.options import flag
+from pulse_train.config.runs import TrainConfig
+from pulse_train.errors import UserError
+from pulse_train.parallel.grid import World
+from pulse_train.training.work import Progress
+
+#: What decides the samples of a step. The first three are fingerprints.
+_ORDER = ("tokenizer", "template", "data", "seed", "seq_length", "global_batch_size")
+
+
+@dataclass
+class Start:
+    progress: Progress = field(default_factory=Progress)
+    #: Where the trained weights come from, if not from the model.
+    checkpoint: Checkpoint | None = None
+    with_optimizer: bool = False
+    #: The checkpoint is in this run's own directory.
+    own: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def identity_of(config: TrainConfig, **fingerprints: str | None) -> dict[str, Any]:
+    """What a resumed run must have in common with the run so far."""
+    return {key: getattr(config, key) for key in _ORDER[3:]} | fingerprints
+
+
+def find_start(
+    config: TrainConfig,
+    save: Path | None,
+    identity: dict[str, Any],
+    shapes: dict[str, tuple[int, ...]],
+    world: World,
+) -> Start:
+    """The run's own checkpoints come first, so that the same command always resumes."""
+    load = Path(config.load).expanduser() if config.load else None
+    own, given = world.gather([checkpoints_in(path) if path else [] for path in (save, load)])[0]
+    inside = bool(load and save and load.resolve().is_relative_to(save.resolve()))
+    if load and not given and not (save and load.resolve() == save.resolve()):
+        if not own:
+            raise UserError(
+                f"--load {load} holds no checkpoint. Give a run directory or a checkpoint; "
+                "a Hugging Face folder goes to --model."
+            )
+    elif inside and given and given[-1].resolve() != own[-1].resolve():
+        raise UserError(
+            f"--load {load} is older than {own[-1]}, from which this --save resumes. "
+            "To branch off there, choose a new --save; to resume, leave --load out."
+        )
+    if not (own or given):
+        if config.finetune and not load:
+            return Start(notes=["--finetune has no --load: the weights are those of --model."])
+        return Start()
+    checkpoint = newest_whole(own or given, world)
+    _check_model(checkpoint, identity, shapes, same_origin=bool(own))
+    if config.finetune and not own:
+        return Start(checkpoint=checkpoint, notes=[f"Taking the weights of {checkpoint.folder}."])
+    progress = Progress(**checkpoint.manifest["progress"])
+    if not own:
+        progress.best = progress.best_loss = None
+    notes = [f"Resuming after step {progress.iteration} from {checkpoint.folder}."]
+    notes += _accept_changes(config, checkpoint, identity, progress)
+    return Start(progress, checkpoint, bool(own) or config.load_optim, bool(own), notes)
+
+
+def _check_model(
+    checkpoint: Checkpoint,
+    identity: dict[str, Any],
+    shapes: dict[str, tuple[int, ...]],
+    same_origin: bool,
+) -> None:
+    for name in sorted(shapes.keys() | checkpoint.shapes.keys()):
+        saved, wanted = checkpoint.shapes.get(name, "absent"), shapes.get(name, "absent")
+        if saved != wanted:
+            raise UserError(
+                f"{checkpoint.folder} is of another model: among the trained weights, {name} is "
+                f"{saved} there and {wanted} here. Give that run's flags, or a new --save."
+            )
+    before = checkpoint.manifest["identity"]
+    if before["model"] != identity["model"] and (same_origin or not before["whole"]):
+        raise UserError(
+            f"{checkpoint.folder} began from other weights than those of --model: from "
+            f"{checkpoint.manifest['config']['model']}. Give that model, or a new --save."
+        )
+
+
+def _accept_changes(
+    config: TrainConfig, checkpoint: Checkpoint, identity: dict[str, Any], progress: Progress
+) -> list[str]:
+    before, old = checkpoint.manifest["identity"], checkpoint.manifest["config"]
+    changed = [key for key in _ORDER if before.get(key) != identity.get(key)]
+    # Other tokens follow from another tokenizer, template or length: name the cause alone.
+    causes = [
+        key for key in changed if key != "data" or not {*_ORDER[:2], "seq_length"} & {*changed}
+    ]
+    words = [
+        f"the {key}" if key in _ORDER[:3] else f"{flag(key)} ({before[key]} to {identity[key]})"
+        for key in causes
+    ]
+    if changed and not config.allow_data_change:
+        raise UserError(
+            f"Changed since {checkpoint.folder}: {', '.join(words)}. Undo that, choose a new "
+            "--save, or go on regardless with --allow-data-change."
+        )
+    notes = []
+    if changed:
+        notes.append(f"Going on with changes to {', '.join(words)}.")
+    if set(changed) - {"global_batch_size"}:
+        notes.append(f"Epoch {progress.epoch + 1} starts over, as its order is a new one.")
+        progress.offset = 0
+    now = asdict(config)
+    for name in vars(OptimizerOptions)["__annotations__"]:
+        if old.get(name, now[name]) != now[name]:
+            notes.append(f"{flag(name)} has changed from {old[name]} to {now[name]}.")
+    return notes

@@ -1,0 +1,132 @@
+"""A run: a model on an engine, with its directory, its checkpoints and its export."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from torch import nn
+
+from pulse_train.checkpoint import shelf
+from pulse_train.checkpoint.companions import companion_files
+from pulse_train.checkpoint.export import export_checkpoint
+from pulse_train.checkpoint.format import Checkpoint, write_checkpoint
+from pulse_train.data.templates.encoded import Template
+from pulse_train.engine.engine import KINDS, Engine
+from pulse_train.model.llama import tensors_of
+from pulse_train.parallel.machine import keep_freed_memory
+from pulse_train.training.directory import RunDirectory, claim
+from pulse_train.training.resume import find_start, identity_of
+from pulse_train.training.setup import Setup
+
+
+@contextmanager
+def run_directory(setup: Setup) -> Iterator[Path]:
+    """`--save`, held for this run; without it, a scratch folder for the metrics."""
+    if setup.config.save is None:
+        with TemporaryDirectory(prefix="pulse-train-") as scratch:
+            yield Path(scratch)
+    else:
+        path = Path(setup.config.save).expanduser()
+        with claim(path, setup.grid.world):
+            yield path
+
+
+class Run:
+    def __init__(
+        self, setup: Setup, path: Path, template: Template | None, data_fingerprint: str | None
+    ) -> None:
+        """Find out where the run starts, and refuse it if it must be. No weight is loaded yet."""
+        self.setup, self.config, self.world = setup, setup.config, setup.grid.world
+        self.directory, self._keeps = RunDirectory(path), setup.config.save is not None
+        origin, tensors = setup.origin, list(tensors_of(setup.blueprint))
+        self._shapes = {part.name: part.shape for part, trained in tensors if trained}
+        self._parameters = sum(math.prod(part.shape) for part, _ in tensors)
+        with self.world.together():
+            self._identity = identity_of(
+                self.config,
+                model=origin.fingerprint(),
+                tokenizer=origin.tokenizer.fingerprint,
+                template=template.jinja if template else None,
+                data=data_fingerprint,
+            ) | {"whole": all(trained for _, trained in tensors)}
+        save = path if self._keeps else None
+        self._start = find_start(self.config, save, self._identity, self._shapes, self.world)
+        self.progress = self._start.progress
+        self._saved = self.progress.iteration if self._start.own else None
+        self._companions: dict[str, bytes] = {}
+        if self.world.rank == 0:
+            self._companions = companion_files(
+                origin.architecture, origin.generation, origin.tokenizer, template
+            )
+
+    def start(self, model: nn.Module) -> None:
+        """Start the engine on `model`, and load this rank's share of the weights."""
+        start, setup = self._start, self.setup
+        trained = sum(map(math.prod, self._shapes.values()))
+        for line in [f"parameters: {trained:,} trainable of {self._parameters:,}", *start.notes]:
+            self.world.say(line)
+        self.engine = engine = Engine(model, self.config, setup.settings, setup.grid)
+        engine.load_frozen(setup.origin.weights)
+        engine.load(
+            "weight", start.checkpoint.tensors() if start.checkpoint else setup.origin.weights
+        )
+        if start.checkpoint and start.with_optimizer:
+            for kind in KINDS[1:]:
+                engine.load(kind, start.checkpoint.tensors(kind))
+            engine.restore(start.checkpoint.manifest["optimizer"])
+        if self.world.device.type == "cpu":
+            keep_freed_memory()
+        with self.world.together():
+            if self.world.rank == 0:
+                shelf.set_aside_after(self.directory.path, self.progress.iteration)
+                self.directory.begin(self.config, setup.settings, self.progress)
+
+    def save(self) -> None:
+        """Write a checkpoint of this iteration, unless there is one."""
+        progress, path = self.progress, self.directory.path
+        if not self._keeps or self._saved == progress.iteration:
+            return
+        if progress.improved:
+            progress.best, progress.best_loss = progress.iteration, progress.validation_loss
+        with self.world.together():
+            if self.world.rank == 0:
+                self.directory.sync()
+        state = {
+            "progress": asdict(progress),
+            "optimizer": self.engine.state(),
+            "identity": self._identity,
+            "config": asdict(self.config),
+            "export_dtypes": {name: self._export_dtype(name) for name in self._shapes},
+        }
+        tensors = ((kind, *piece) for kind in KINDS for piece in self.engine.owned(kind))
+        folder = shelf.folder_for(path, progress.iteration)
+        write_checkpoint(folder, tensors, state, self._companions, self.world)
+        self._saved = progress.iteration
+        with self.world.together():
+            if self.world.rank == 0 and self.config.save_total_limit:
+                shelf.prune(path, self.config.save_total_limit, progress.best)
+
+    def export(self) -> tuple[Path | None, int]:
+        """Write `model/` from the last checkpoint or the best, and leave its weights loaded."""
+        progress, path = self.progress, self.directory.path
+        chosen = progress.iteration
+        if not self._keeps:
+            return None, chosen
+        if self.config.load_best_model_at_end and progress.best and not progress.improved:
+            chosen = progress.best
+        folder = shelf.folder_for(path, chosen)
+        if chosen != progress.iteration:
+            self.engine.load("weight", shelf.newest_whole([folder], self.world).tensors())
+        with self.world.together():
+            if self.world.rank == 0:
+                export_checkpoint(Checkpoint(folder), path / "model", self.config.export_dtype)
+        return path / "model", chosen
+
+    def _export_dtype(self, name: str) -> str:
+        """A type that holds the weights as they were validated, and untouched ones as they came."""
+        stored = self.setup.origin.stored_as(name)
+        untouched = not self.progress.iteration and self._start.checkpoint is None
+        return stored if untouched or stored == "fp32" else self.config.precision

@@ -1,0 +1,91 @@
+"""From a config to all that is settled before any data or weight is read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pulse_train.config.megatron import idle_flags
+from pulse_train.config.runs import TrainConfig
+from pulse_train.engine import internals
+from pulse_train.engine.mpu import Mpu
+from pulse_train.engine.optimizer import optimizer_class
+from pulse_train.engine.settings import check_settings, choose_zero_stage, deepspeed_settings
+from pulse_train.engine.user_config import adopt, read_user_config
+from pulse_train.errors import TrainingError
+from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.origin import Origin, find_origin
+from pulse_train.model.weights import DTYPES
+from pulse_train.parallel.grid import Grid, join_world
+from pulse_train.parallel.layout import Layout
+from pulse_train.training.defaults import with_defaults
+
+
+@dataclass
+class Setup:
+    #: With every default that depends on the machine or the model filled in.
+    config: TrainConfig
+    grid: Grid
+    origin: Origin
+    blueprint: Blueprint
+    #: DeepSpeed's config.
+    settings: dict[str, Any]
+
+
+@contextmanager
+def set_up(config: TrainConfig) -> Iterator[Setup]:
+    with join_world(config) as world, internals.attached(world.device, world.timeout):
+        with world.together():
+            origin = find_origin(config)
+            architecture = origin.architecture
+            sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
+            data_ranks = max(world.size // (sizes[0] * sizes[1]), 1)
+            user = read_user_config(config.deepspeed_config)
+            config = with_defaults(adopt(config, user, data_ranks), origin, world.device)
+            config, notes = choose_zero_stage(config, data_ranks)
+            layout = Layout(world.size, *sizes, config.zero_stage or 0)
+            layout.check(architecture.layers, architecture.heads)
+            settings = deepspeed_settings(config, user, layout.data, world.device)
+            optimizer_class(config)
+        grid = Grid(world, layout, config.sequence_parallel)
+        check_settings(settings, config.deepspeed_config, Mpu(grid))
+        if idle := idle_flags(config):
+            notes.append(f"These flags have no effect here: {' '.join(idle)}")
+        if getattr(architecture.config, "attention_dropout", 0) and not config.attention_dropout:
+            notes.append("The config's attention_dropout is not applied; --attention-dropout is.")
+        where = torch.cuda.get_device_name() if world.device.type == "cuda" else "the CPU"
+        world.say(
+            f"{architecture.family} in {config.precision} on {where}; processes: {world.size} = "
+            f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}; "
+            f"ZeRO {layout.zero}"
+        )
+        for note in notes:
+            world.say(note)
+        blueprint = Blueprint(
+            architecture,
+            grid.tp,
+            DTYPES[config.precision],
+            world.device,
+            config.attention_dropout,
+            config.hidden_dropout,
+            config.recomputes,
+        )
+        with _explaining_memory(config):
+            yield Setup(config, grid, origin, blueprint, settings)
+
+
+@contextmanager
+def _explaining_memory(config: TrainConfig) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not (exhausted or "can't allocate memory" in str(error)):
+            raise
+        raise TrainingError(
+            "Out of memory. Try --checkpoint-activations, or a smaller --micro-batch-size or "
+            f"--seq-length. `pulse-train plan --model {config.model} --gpus N --gpu-memory GB` "
+            "lists the layouts that fit."
+        ) from None

@@ -1,0 +1,85 @@
+"""What the loop is given to do, whether the plan or a Megatron script supplies it."""
+
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pulse_train.parallel.grid import Grid
+
+if TYPE_CHECKING:
+    from pulse_train.engine.modules import Job
+
+
+@dataclass
+class Progress:
+    """How far a run has come. A checkpoint stores it."""
+
+    iteration: int = 0
+    epoch: int = 0
+    offset: int = 0
+    samples: int = 0
+    tokens: int = 0
+    #: Steps that fp16's loss scale skipped.
+    skipped: int = 0
+    #: The last validation's iteration, and its loss on the first set.
+    validated: int | None = None
+    validation_loss: float | None = None
+    #: The checkpoint with the lowest validation loss.
+    best: int | None = None
+    best_loss: float | None = None
+
+    @property
+    def improved(self) -> bool:
+        """Whether this very iteration has been validated, and is better than any checkpoint."""
+        if not self.iteration or self.validated != self.iteration or self.validation_loss is None:
+            return False
+        return self.validation_loss < (float("inf") if self.best_loss is None else self.best_loss)
+
+
+class Tally:
+    """Sums that the jobs add to on the device, so that none of them waits for it."""
+
+    def __init__(self, names: Sequence[str], device: torch.device) -> None:
+        #: A mean is kept for each name: a source of data, or a further loss.
+        self.names = list(names)
+        #: Rows: the sum of the losses, and the sum of their weights.
+        self.sums = torch.zeros(2, len(names), dtype=torch.float64, device=device)
+
+    def total(self, grid: Grid, extra: Sequence[float] = ()) -> tuple[Tensor, list[float]]:
+        """The sums over all ranks, and those of each rank's `extra`, in one collective."""
+        sums = self.sums if grid.reports_loss else torch.zeros_like(self.sums)
+        packed = torch.cat([sums.flatten(), sums.new_tensor(extra)])
+        dist.all_reduce(packed)
+        packed = packed.cpu()
+        return packed[: sums.numel()].view_as(sums), packed[sums.numel() :].tolist()
+
+
+@dataclass
+class Work:
+    """This rank's jobs for a step or a stretch of validation, and counts over all ranks."""
+
+    jobs: "list[Job]"
+    tally: Tally
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    computed_tokens: int
+    forward_flops: float
+    #: The epoch and offset at which the next step starts.
+    position: tuple[int, int] = (0, 0)
+    #: `file:line` of each sample, for the message about a loss that is not finite.
+    origins: list[str] = field(default_factory=list)
+
+
+class Workload(Protocol):
+    total_steps: int
+
+    def steps(self, progress: Progress) -> Generator[Work, None, None]:
+        """The steps that follow `progress`. All ranks' iterators end together, if they end."""
+
+    def held_out(self, split: str) -> Iterable[tuple[str, Iterable[Work]]]:
+        """The named sets of the split `validation` or `test`."""

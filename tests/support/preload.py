@@ -1,0 +1,10 @@
+"""What the process that test ranks fork from imports."""
+
+import importlib
+
+import pulse_train.training.native  # noqa: F401
+from pulse_train.parallel.tensor import megatron_core
+
+megatron_core()
+for name in ("auto.tokenization_auto", "llama.configuration_llama", "llama.modeling_llama"):
+    importlib.import_module(f"transformers.models.{name}")

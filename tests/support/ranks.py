@@ -1,0 +1,55 @@
+"""Running a function on real ranks. They fork from one process that has done the slow imports."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+
+import dill
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def on_ranks(count, function, *arguments, timeout=240, all_outcomes=False):
+    """Each rank's result. Raises the first rank's error, unless `all_outcomes` are wanted."""
+    with tempfile.TemporaryDirectory() as workspace:
+        processes, pending, outcomes = [], {}, {}
+        for rank in range(count):
+            ours, theirs = _CONTEXT.Pipe(duplex=False)
+            environ = dict(os.environ, PULSE_TRAIN_WORKSPACE=workspace, OMP_NUM_THREADS="1")
+            environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+            environ |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+            call = dill.dumps((function, arguments))
+            processes.append(_CONTEXT.Process(target=_rank, args=(environ, call, theirs)))
+            processes[-1].start()
+            theirs.close()
+            pending[ours] = rank
+        try:
+            while pending:
+                ready = wait(list(pending), timeout)
+                assert ready, f"ranks {sorted(pending.values())} hang"
+                outcome = outcomes[pending.pop(ready[0])] = dill.loads(ready[0].recv_bytes())
+                if isinstance(outcome, BaseException) and not all_outcomes:
+                    raise outcome
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return [outcomes[rank] for rank in range(count)]
+
+
+def _rank(environ, call, pipe):
+    import torch
+
+    os.environ.clear()
+    os.environ.update(environ)
+    torch.set_num_threads(1)
+    try:
+        function, arguments = dill.loads(call)
+        outcome = function(*arguments)
+    except BaseException as error:
+        error.add_note(f"on rank {environ['RANK']}:\n{traceback.format_exc()}")
+        outcome = error
+    pipe.send_bytes(dill.dumps(outcome))
