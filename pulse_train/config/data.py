@@ -1,9 +1,16 @@
 """The options that decide which samples make up each step."""
 
+import codecs
+import re
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 from pulse_train.config.options import REQUIRED, Options, option
+from pulse_train.errors import UserError
+
+#: The sequence length of a model that allows it, where `--seq-length` is not given.
+DEFAULT_SEQ_LENGTH = 2048
 
 
 @dataclass(kw_only=True)
@@ -17,24 +24,99 @@ class SourceOptions(Options):
 
 
 @dataclass(kw_only=True)
-class DataOptions(Options):
+class RecordOptions(Options):
+    """reading records"""
+
+    template: str | None = option(
+        None,
+        "how a dialogue becomes tokens (default: chat where the tokenizer has a chat template "
+        "and the data is not speaker-tagged, else pulse)",
+        "pulse|chat|FILE.jinja",
+    )
+    train_on: Literal["assistant", "last", "all"] = option(
+        "assistant", "which tokens of a dialogue are labels"
+    )
+    add_bos: bool = option(False, "start each sample with BOS, where the template does not")
+    parse_special_tokens: bool = option(
+        False, "read spelt-out special tokens as tokens, in text that you rendered yourself"
+    )
+    field: list[str] = option([], "other names of fields, as in question=prompt", "YOURS=OURS")
+    speaker: list[str] = option([], "other speakers, as in doctor=assistant", "YOURS=ROLE")
+    max_context_length: int | None = option(
+        None, "tokens kept from the start of a context or prompt field", minimum=1
+    )
+    max_target_length: int | None = option(
+        None, "tokens kept from the start of a target or completion field", minimum=1
+    )
+    text_unit: Literal["line", "file"] = option("line", "what makes a sample in a plain text file")
+    data_encoding: str = option("utf-8", "the encoding of files without a byte-order mark", "NAME")
+    skip_bad_records: bool = option(False, "set faulty records aside and count them")
+    data_workers: int | None = option(
+        None, "processes that tokenize (default: one for each core)", minimum=1
+    )
+
+    def check(self) -> None:
+        super().check()
+        try:
+            "a".encode(codecs.lookup(self.data_encoding).name)
+        except LookupError:
+            raise UserError(
+                f"--data-encoding {self.data_encoding} is unknown. Try cp1252 or gb18030."
+            ) from None
+
+
+@dataclass(kw_only=True)
+class DataOptions(RecordOptions):
     """data"""
 
-    data_path: list[str] = option([], "the data files", "PATH")
+    data_path: list[str] = option(
+        [],
+        "files, folders, globs or hub data sets; weights are shares of the samples",
+        "[WEIGHT] PATH",
+    )
     valid_data_path: list[str] = option(
         [], "validation sets, each with a loss of its own", "[NAME=]PATH"
     )
-    template: Literal["pulse"] | None = option(None, "how a dialogue becomes tokens")
-    add_bos: bool = option(False, "start each dialogue of the pulse template with BOS")
+    test_data_path: list[str] = option([], "test sets, scored at the end", "[NAME=]PATH")
+    split: str | None = option(
+        None, "shares of each source's records, as in 98,1,1", "TRAIN,VALID,TEST"
+    )
+    datasets_file: str | None = option(None, "a registry of named data sets", "FILE.toml")
+    train_datasets: list[str] = option(
+        [], "sets of the registry to train on; 0.1:web keeps the first tenth", "[FRACTION:]NAME"
+    )
+    valid_datasets: list[str] = option(
+        [], "sets of the registry whose dev split is scored", "[FRACTION:]NAME"
+    )
     seq_length: int | None = option(
-        None, "tokens in a packed sequence (default: 2048, or the model's limit)", minimum=1
+        None,
+        f"tokens in a packed sequence (default: {DEFAULT_SEQ_LENGTH}, or the model's limit)",
+        minimum=1,
     )
     overlong: Literal["split", "truncate", "drop"] = option(
         "split", "what to do with a sample longer than --seq-length + 1"
     )
-    skip_bad_records: bool = option(False, "set faulty records aside and count them")
+    bpe_dropout: float = option(
+        0.0, "the chance that a merge is undone, in training data only", minimum=0, maximum=1
+    )
     data_cache_path: str | None = option(
         None, "where tokenized data is kept (default: ~/.cache/pulse-train)", "DIR"
     )
     global_batch_size: int = option(8, "packed sequences in an optimizer step", minimum=1)
     seed: int = option(1234, "seeds the data order, new weights and dropout", minimum=0)
+
+    def check(self) -> None:
+        super().check()
+        if self.split is not None:
+            split_shares(self.split)
+
+
+def split_shares(split: str) -> list[Fraction]:
+    """The training, validation and test shares of `--split`. They sum to 1."""
+    words = re.split(r"\s*[,/]\s*", split.strip())
+    if len(words) > 3 or not all(re.fullmatch(r"\d+\.?\d*|\.\d+", word) for word in words):
+        raise UserError(f"--split takes up to three numbers, as in 98,1,1, not {split!r}.")
+    shares = [Fraction(word) for word in [*words, "0", "0"][:3]]
+    if not shares[0]:
+        raise UserError(f"--split {split} leaves nothing to train on. The first share trains.")
+    return [share / sum(shares) for share in shares]

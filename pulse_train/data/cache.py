@@ -2,72 +2,127 @@
 
 import hashlib
 import os
+import shutil
+import time
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock
+from tqdm import tqdm
+from xxhash import xxh3_128
 
 from pulse_train.config.data import DataOptions
-from pulse_train.data.containers import read_records
-from pulse_train.data.dialogue import BadRecord
-from pulse_train.data.shapes import interpret
-from pulse_train.data.store import VERSION, SetAside, StoreWriter, TokenStore
-from pulse_train.data.templates.encoded import Template
+from pulse_train.data import store, tokenizing
+from pulse_train.data.dialogue import Notes
+from pulse_train.data.reading.containers import Container
+from pulse_train.data.reading.files import File
+from pulse_train.data.store import SetAside, StoreWriter, TokenStore, is_finished
+from pulse_train.data.tokenizing import NO_LABELS, Encoder, chunks
 from pulse_train.errors import UserError
 
-_BATCH = 512
+#: The options, beside the template's, that change what a file's records mean.
+_READING = (
+    "field",
+    "speaker",
+    "max_context_length",
+    "max_target_length",
+    "text_unit",
+    "data_encoding",
+)
+_SAVE_EVERY_S = 2
 
 
-def tokenize_file(
-    path: Path, template: Template, vocabulary_size: int, options: DataOptions
-) -> TokenStore:
-    """The store of `path`, from the cache or made now. Its folder's name is its key."""
-    try:
-        with path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}. Check the data paths.") from None
-    key = hashlib.sha256(f"{VERSION} {content} {template.fingerprint}".encode()).hexdigest()[:32]
+def cache_folder(options: DataOptions) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pulse-train")
-    root = Path(options.data_cache_path or os.environ.get("PULSE_TRAIN_CACHE") or default)
-    root = root.expanduser()
-    folder = root / key
+    chosen = options.data_cache_path or os.environ.get("PULSE_TRAIN_CACHE") or default
+    return Path(chosen).expanduser()
+
+
+def cached_store(file: File, encoder: Encoder, root: Path) -> TokenStore:
+    """The store of `file`, from the cache at `root` or made now."""
     try:
-        if not (folder / "store.json").exists():
-            root.mkdir(parents=True, exist_ok=True)
-            with FileLock(root / f"{key}.lock"):
-                if not (folder / "store.json").exists():
-                    with StoreWriter(folder, vocabulary_size) as writer:
-                        _fill(writer, path, template, options)
+        return TokenStore(tokenize_file(file, encoder, root))
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {root}: {error.strerror}. "
             "Name another folder with --data-cache-path."
         ) from None
-    store = TokenStore(folder)
-    for record in store.set_aside():
-        _refuse_fault(path, record, options)
-    return store
 
 
-def _fill(writer: StoreWriter, path: Path, template: Template, options: DataOptions) -> None:
-    records = read_records(path)
-    while batch := list(islice(records, _BATCH)):
-        good = {}
-        for line, record in batch:
-            try:
-                good[line] = interpret(record)
-            except BadRecord as error:
-                fault = SetAside(line, error.reason, str(error))
-                _refuse_fault(path, fault, options)
-                writer.set_aside(fault)
-        for line, encoded in zip(good, template.encode(list(good.values())), strict=True):
-            writer.add(line, encoded)
+def tokenize_file(
+    file: File, encoder: Encoder, root: Path, shard: tuple[int, int] = (0, 1)
+) -> Path:
+    """The folder below `root` that holds a file's store, or with `(i, n)` every nth chunk's."""
+    key = _key(file, encoder) + ("-{}-of-{}".format(*shard) if shard[1] > 1 else "")
+    folder = root / key
+    if not is_finished(folder):
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f".{key}.lock"):
+            if not is_finished(folder):
+                try:
+                    _fill(folder, file, encoder, shard)
+                    return folder
+                except UserError:
+                    # Once the file is mended it has another key.
+                    shutil.rmtree(folder)
+                    raise
+    if not encoder.options.skip_bad_records:
+        for record in store.read_set_aside(folder):
+            _refuse_fault(file, record)
+    return folder
 
 
-def _refuse_fault(path: Path, record: SetAside, options: DataOptions) -> None:
-    if record.reason != "no_labels" and not options.skip_bad_records:
-        raise UserError(
-            f"{path}:{record.line}: {record.message}. "
-            "Fix the record, or set such records aside with --skip-bad-records."
-        )
+def _key(file: File, encoder: Encoder) -> str:
+    content = xxh3_128()
+    try:
+        for path in file.parts():
+            with path.open("rb") as stream:
+                while block := stream.read(1 << 20):
+                    content.update(block)
+    except OSError as error:
+        raise UserError(f"{error.filename or file.name}: {error.strerror}.") from None
+    reading = [getattr(encoder.options, name) for name in _READING]
+    layout = store.VERSION, tokenizing.CHUNK_CHARACTERS
+    parts = layout, content.hexdigest(), file.kind_by_name(), reading, encoder.template.fingerprint
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _fill(folder: Path, file: File, encoder: Encoder, shard: tuple[int, int]) -> None:
+    container = Container(file, encoder.options, encoder.interpreter.is_shape)
+    shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    with (
+        closing(StoreWriter(folder, encoder.template.tokenizer.size)) as writer,
+        tqdm(desc=file.name, total=1, bar_format=shape, leave=False, disable=None) as bar,
+    ):
+        if not encoder.options.skip_bad_records:
+            for record in store.read_set_aside(folder):
+                _refuse_fault(file, record)
+        work = islice(chunks(container), shard[0] + writer.batches * shard[1], None, shard[1])
+        saved = time.monotonic()
+        try:
+            for batch in encoder.encode_all(work):
+                if not encoder.options.skip_bad_records:
+                    for record in batch.set_aside:
+                        _refuse_fault(file, record)
+                writer.add(batch)
+                bar.update(container.progress - bar.n)
+                if time.monotonic() - saved > _SAVE_EVERY_S:
+                    writer.save()
+                    saved = time.monotonic()
+        except KeyboardInterrupt:
+            writer.save()
+            raise
+        writer.finish(Notes() if shard[0] else container.notes)
+
+
+def _refuse_fault(file: File, record: SetAside) -> None:
+    if record.reason == NO_LABELS:
+        return
+    # A JSON array may be all on one line.
+    which = f" (record {record.record + 1})" if record.record >= record.line else ""
+    advice = " Fix the record, or set such records aside with --skip-bad-records."
+    raise UserError(
+        f"{file.name}:{record.line}{which}: {record.message.rstrip('.')}."
+        + advice * (record.reason != "preference_data")
+    )

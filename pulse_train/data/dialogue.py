@@ -1,7 +1,15 @@
 """What a record means, whatever its file looked like."""
 
+from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+#: Things worth telling about records that were accepted: a phrase, and how often it applied.
+Notes = Counter[str]
 
 
 class Role(Enum):
@@ -12,37 +20,63 @@ class Role(Enum):
     RECORD = "to note"
     COMMAND = "to terminal"
     TERMINAL = "from terminal"
-
-    @property
-    def trained(self) -> bool:
-        """Whether the model is the one who speaks."""
-        return self not in (Role.USER, Role.TERMINAL)
+    #: A system message after the first turn. That format has no speaker for it.
+    SYSTEM = "system"
 
 
-@dataclass(frozen=True, slots=True)
+#: The roles in which the model speaks.
+MODEL_ROLES = (Role.HELPER, Role.RECORD, Role.COMMAND)
+
+
+@dataclass(slots=True)
 class Turn:
     role: Role
     text: str
+    #: Whether the turn is a target. False for other speakers and for a message of weight 0.
+    trained: bool
+    #: Whether it is in one message with the turn before, as a reply is with its reasoning.
+    joins: bool = False
+    #: Keys that only a chat template reads, such as `name` and a tool call's `id`.
+    details: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Dialogue:
-    instruction: str
+    #: The opening system message, if there is one.
+    instruction: str | None
     turns: list[Turn]
+    #: In OpenAI's form: `{"type": "function", "function": {…}}`.
+    tools: list[dict[str, Any]] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Document:
-    """Text that is trained throughout. Its parts are tokenized one by one and joined."""
+    """Text that no template wraps. Its parts are tokenized one by one and joined."""
 
     parts: list[str]
     #: Plain `text` records start as the tokenizer usually starts; `pretrain` turns do not.
     usual_bos: bool
+    #: The start of the first part that is context, and not trained.
+    prompt: str = ""
+
+
+@dataclass(slots=True)
+class PreEncoded:
+    """Tokens that the user encoded, `[n]`, and which of them are labels, `[n]`."""
+
+    ids: NDArray[np.int64]
+    trained: NDArray[np.bool_]
+
+
+Content = Dialogue | Document | PreEncoded
 
 
 class BadRecord(Exception):
     """A record that cannot be read. `reason` is its key in the account."""
 
     def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
+        super().__init__(reason, message)
+        self.reason, self.message = reason, message
+
+    def __str__(self) -> str:
+        return self.message

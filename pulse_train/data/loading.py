@@ -1,17 +1,26 @@
 """From the data options to corpora: the one door through which a run gets its data."""
 
 import json
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
-from pulse_train.config.data import DataOptions
+from pulse_train.config.data import DataOptions, split_shares
 from pulse_train.data.account import account, describe, set_aside
-from pulse_train.data.cache import tokenize_file
-from pulse_train.data.corpus import Corpus, Part
-from pulse_train.data.overlong import fit
+from pulse_train.data.bpe_dropout import BpeDropout
+from pulse_train.data.cache import cache_folder, cached_store
+from pulse_train.data.corpus import Corpus
+from pulse_train.data.dialogue import BadRecord
+from pulse_train.data.prepared import Prepared, Stored
+from pulse_train.data.reading.containers import Container
+from pulse_train.data.selection import Selection, carve, select
+from pulse_train.data.shapes.detection import SPEAKER_TAGGED, Interpreter
+from pulse_train.data.sources import Source, testing_sets, training_sources, validation_sets
+from pulse_train.data.templates.choice import choose_template, from_recipe, to_recipe
 from pulse_train.data.templates.encoded import Template
-from pulse_train.data.templates.pulse import PulseTemplate
 from pulse_train.data.tokenizer import Tokenizer
+from pulse_train.data.tokenizing import Encoder
 from pulse_train.errors import UserError
 
 
@@ -37,7 +46,8 @@ class Data:
     def write_account(self, folder: Path) -> None:
         """Write `data.json` and `set_aside.jsonl`."""
         sets = {name: account(corpus) for name, corpus in self.corpora().items()}
-        (folder / "data.json").write_text(json.dumps({"version": 1, "sets": sets}, indent=2))
+        content = {"version": 1, "template": self.template.name, "sets": sets}
+        (folder / "data.json").write_text(json.dumps(content, indent=2))
         with (folder / "set_aside.jsonl").open("w") as file:
             for name, corpus in self.corpora().items():
                 file.writelines(json.dumps({"set": name, **r}) + "\n" for r in set_aside(corpus))
@@ -45,28 +55,111 @@ class Data:
 
 def load_data(options: DataOptions, tokenizer: Tokenizer, seq_length: int) -> Data:
     """Read, tokenize and fit the data. Any number of processes may do so at once."""
-    if not options.data_path:
-        raise UserError("--data-path is required: the data files.")
-    template = PulseTemplate(tokenizer, options.add_bos)
+    training = training_sources(options)
+    valid_sources, test_sources = validation_sets(options), testing_sets(options)
+    for name in {"train", *valid_sources} & {*test_sources} | {"train"} & {*valid_sources}:
+        raise UserError(f"Two sets are called {name}. Name one otherwise, with NAME=PATH.")
+    every = chain(training, *valid_sources.values(), *test_sources.values())
+    folders = {s.prepared: Prepared(s.prepared, tokenizer) for s in every if s.prepared}
+    template = _template(options, tokenizer, training, list(folders.values()))
+    dropout = BpeDropout(tokenizer, options.bpe_dropout) if options.bpe_dropout else None
 
-    def corpus(paths: list[str]) -> Corpus:
-        parts = []
-        for path in paths:
-            store = tokenize_file(Path(path).expanduser(), template, tokenizer.size, options)
-            parts.append(Part(path, store, fit(store, seq_length + 1, options.overlong)))
-        loaded = Corpus(parts)
-        if not len(loaded):
-            raise UserError(
-                "Nothing to train on. A dialogue needs a turn that the model speaks, within "
-                "--seq-length.\n" + "\n".join(describe(", ".join(paths), loaded))
-            )
+    with closing(Encoder(template, options)) as encoder:
+        train = _selections(training, folders, encoder, options)
+        valid, test = (
+            {
+                name: _selections(sources, folders, encoder, options)
+                for name, sources in sets.items()
+            }
+            for sets in (valid_sources, test_sources)
+        )
+    if len({selection.source.weight is None for selection in train}) > 1:
+        raise UserError(
+            "--data-path: a folder that was prepared with weights cannot join other paths. "
+            "Prepare each source into a folder of its own, and give the weights here."
+        )
+    if options.split is not None:
+        shares = split_shares(options.split)
+        train, *held = map(list, zip(*(carve(each, shares) for each in train), strict=True))
+        for sets, name, share, parts in zip(
+            (valid, test), ("validation", "test"), shares[1:], held, strict=True
+        ):
+            if share:
+                sets[f"{name}-split" if name in valid | test else name] = parts
+
+    def corpus(name: str, selections: list[Selection]) -> Corpus:
+        own_dropout = dropout if name == "train" else None
+        loaded = Corpus(selections, seq_length + 1, options.overlong, own_dropout)
+        _refuse_empty(name, loaded)
         return loaded
 
-    groups: dict[str, list[str]] = {}
-    for entry in options.valid_data_path:
-        name, named, path = entry.partition("=")
-        if not named or Path(entry).exists():
-            name, path = "validation", entry
-        groups.setdefault(name, []).append(path)
-    train = corpus(options.data_path)
-    return Data(template, train, {name: corpus(paths) for name, paths in groups.items()}, {})
+    return Data(
+        template,
+        corpus("train", train),
+        {name: corpus(name, selections) for name, selections in valid.items()},
+        {name: corpus(name, selections) for name, selections in test.items()},
+    )
+
+
+def template_for(options: DataOptions, tokenizer: Tokenizer, sources: list[Source]) -> Template:
+    """The template for raw sources. If no flag names it, each one's first record has a say."""
+
+    def is_speaker_tagged() -> bool:
+        interpreter = Interpreter(options, tokenizer)
+        for source in sources:
+            for record in islice(Container(source.files[0], options, interpreter.is_shape), 100):
+                with suppress(BadRecord):
+                    if interpreter.interpret(record.value)[0] == SPEAKER_TAGGED:
+                        return True
+                    break
+        return False
+
+    return choose_template(options, tokenizer, is_speaker_tagged)
+
+
+def _template(
+    options: DataOptions, tokenizer: Tokenizer, training: list[Source], folders: list[Prepared]
+) -> Template:
+    if not folders:
+        return template_for(options, tokenizer, training)
+    first = folders[0]
+    template = from_recipe(first.recipe, first.name, options, tokenizer)
+    for folder in folders[1:]:
+        ours = to_recipe(template)
+        if any(folder.recipe[key] != ours[key] for key in ("name", "jinja")):
+            raise UserError(
+                f"{first.name} and {folder.name} were prepared with different templates, and a "
+                "model learns one. Prepare them with the same --template and --add-bos."
+            )
+        from_recipe(folder.recipe, folder.name, options, tokenizer)
+    return template
+
+
+def _selections(
+    sources: list[Source], folders: dict[str, Prepared], encoder: Encoder, options: DataOptions
+) -> list[Selection]:
+    stored, root = [], cache_folder(options)
+    for source in sources:
+        if source.prepared:
+            stored += folders[source.prepared].sources(source)
+        else:
+            files = [(file.name, [cached_store(file, encoder, root)]) for file in source.files]
+            stored.append(Stored(source, files))
+    names: set[str] = set()
+    for number, each in enumerate(stored, 1):
+        # Two folders may have been prepared from files of one name.
+        if each.source.name in names:
+            each.source.name += f" ({number})"
+        names.add(each.source.name)
+    return [select(each) for each in stored]
+
+
+def _refuse_empty(name: str, corpus: Corpus) -> None:
+    sizes = zip(corpus.source_names, corpus.bounds, corpus.bounds[1:], strict=False)
+    empty = [source for source, start, stop in sizes if start == stop]
+    if not len(corpus) or (empty and corpus.weights):
+        raise UserError(
+            f"Nothing to {'train on' if name == 'train' else 'score'} in {', '.join(empty)}. A "
+            "dialogue needs a turn that the model speaks, within --seq-length.\n"
+            + "\n".join(describe(name, corpus))
+        )

@@ -1,4 +1,4 @@
-"""Fitting records to the sequence length: each becomes one piece, several, or none."""
+"""Fitting samples to the sequence length: each becomes one piece, several, or none."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from pulse_train.data.store import SetAside, TokenStore
 from pulse_train.data.templates.encoded import EXCHANGE, TRAINED
 
-#: A piece is its record's tokens `[head_start:head_stop]` and then `[start:stop]`. The head is
-#: context that is repeated, so it carries no label; nor does the first token of a piece.
+#: A piece is its index entry's tokens `[head_start:head_stop]` and then `[start:stop]`. The head
+#: is context that is repeated, so it carries no label; nor does the first token of a piece.
 PIECE = np.dtype(
-    [(name, "<i8") for name in ("record", "head_start", "head_stop", "start", "stop", "labels")]
+    [("entry", "<i8")]
+    + [(name, "<i4") for name in ("head_start", "head_stop", "start", "stop", "labels")]
 )
 Ranges = tuple[int, int, int, int]
 
@@ -23,38 +24,51 @@ Ranges = tuple[int, int, int, int]
 class Pieces:
     table: np.ndarray
     set_aside: list[SetAside] = field(default_factory=list)
-    #: split, truncated (records), tokens_cut, labels_cut, pieces_without_labels
+    #: split, truncated, dropped (samples), tokens_cut, labels_cut, pieces_without_labels
     counts: Counter[str] = field(default_factory=Counter)
 
 
-def fit(store: TokenStore, limit: int, policy: str) -> Pieces:
-    """The pieces of at most `limit` tokens that `policy` makes of the store's records."""
+def fit(
+    store: TokenStore, chosen: NDArray[np.int64], limits: NDArray[np.int64], policy: str
+) -> Pieces:
+    """The pieces that `policy` makes of the `chosen` samples, each within its limit."""
     index = store.index
-    fitting = np.flatnonzero(index["length"] <= limit)
-    whole = np.zeros(len(fitting), PIECE)
-    whole["record"] = fitting
+    fits = index["length"][chosen] <= limits
+    whole = np.zeros(np.count_nonzero(fits), PIECE)
+    whole["entry"] = fitting = chosen[fits]
     whole["stop"], whole["labels"] = index["length"][fitting], index["labels"][fitting]
-    pieces, rows = Pieces(whole), []
-    for record in np.flatnonzero(index["length"] > limit).tolist():
-        offset, length, labels, line = index[record].tolist()
-        flags = store.flags[offset : offset + length]
-        if policy == "split":
-            cuts = list(split(flags, limit))
-        else:
-            cuts = [(0, 0, 0, limit)] if policy == "truncate" else []
-        kept = [(record, *cut, count) for cut in cuts if (count := _count_labels(flags, cut))]
-        rows += kept
+    pieces, rows, lost = Pieces(whole), [], {}
+    for entry, limit in zip(chosen[~fits].tolist(), limits[~fits].tolist(), strict=True):
+        offset, length, labels, line, record, _ = index[entry].tolist()
+        kept, without_labels = cut(store.flags[offset : offset + length], limit, policy)
+        rows += [(entry, *piece) for piece in kept]
         if not kept:
-            cause = f"no label in the first {limit}" if cuts else f"the limit is {limit}"
-            pieces.set_aside.append(SetAside(line, "overlong", f"{length} tokens, and {cause}"))
+            cause = f"no label in the first {limit}" if without_labels else f"the limit is {limit}"
+            lost[record] = SetAside(record, line, "overlong", f"{length} tokens, and {cause}")
+            pieces.counts.update(dropped=1, tokens_cut=length, labels_cut=labels)
         elif policy == "split":
-            pieces.counts.update(split=1, pieces_without_labels=len(cuts) - len(kept))
+            pieces.counts.update(split=1, pieces_without_labels=without_labels)
         else:
-            cut = {"tokens_cut": length - limit, "labels_cut": labels - kept[0][-1]}
-            pieces.counts.update(truncated=1, **cut)
-    table = np.concatenate([whole, np.array(rows, PIECE)])
-    pieces.table = table[np.argsort(table["record"], kind="stable")]
+            labels_cut = labels - kept[0][-1]
+            pieces.counts.update(truncated=1, tokens_cut=length - limit, labels_cut=labels_cut)
+    pieces.table = np.concatenate([whole, np.array(rows, PIECE)])
+    # A record with several samples is accepted if any of them is.
+    gone = np.isin(list(lost), index["record"][pieces.table["entry"]], invert=True)
+    pieces.set_aside = [
+        record for record, is_gone in zip(lost.values(), gone, strict=True) if is_gone
+    ]
     return pieces
+
+
+def cut(flags: NDArray[np.uint8], limit: int, policy: str) -> tuple[list[tuple[int, ...]], int]:
+    """A sample's pieces as their ranges and their count of labels, and how many had no label."""
+    cuts: list[Ranges]
+    if len(flags) <= limit or policy == "truncate":
+        cuts = [(0, 0, 0, min(len(flags), limit))]
+    else:
+        cuts = list(split(flags, limit)) if policy == "split" else []
+    kept: list[tuple[int, ...]] = [(*c, n) for c in cuts if (n := _count_labels(flags, c))]
+    return kept, len(cuts) - len(kept)
 
 
 def split(flags: NDArray[np.uint8], limit: int) -> Iterator[Ranges]:

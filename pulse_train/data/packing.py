@@ -14,7 +14,9 @@ def best_fit(lengths: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
     filled together, so the Python work grows with the distinct lengths, not with the items.
     Items of one length are placed in their given order.
     """
-    order = np.argsort(-lengths, kind="stable")
+    # NumPy sorts 16-bit keys by radix.
+    slack = (capacity - lengths).astype(np.uint16 if capacity < 1 << 16 else np.int64)
+    order = np.argsort(slack, kind="stable")
     packs = np.empty(len(lengths), np.int64)
     with_room: dict[int, list[range]] = defaultdict(list)
     rooms: list[int] = []

@@ -1,87 +1,174 @@
 """The token store: one file's records, tokenized, in memory-mapped arrays."""
 
 import json
+import os
+from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
-from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pulse_train.data.templates.encoded import TRAINED, Encoded
+from pulse_train.data.dialogue import Notes
 from pulse_train.errors import UserError
 
-VERSION = 1
-INDEX = np.dtype([("start", "<i8"), ("length", "<i8"), ("labels", "<i8"), ("line", "<i8")])
+VERSION = 2
+#: One entry for each sample. `record` counts a file's records from 0, those set aside included.
+INDEX = np.dtype(
+    [
+        ("start", "<i8"),
+        ("length", "<i4"),
+        ("labels", "<i4"),
+        ("line", "<i8"),
+        ("record", "<i8"),
+        ("digest", "<u8"),
+    ]
+)
+_FILES = ("tokens.bin", "flags.bin", "index.bin", "set_aside.jsonl")
 
 
 class SetAside(NamedTuple):
     """A record that is not trained on."""
 
+    record: int
     line: int
     reason: str
     message: str
 
 
+class Batch(NamedTuple):
+    """Some records, as a store holds them. Starts count from the batch's first token."""
+
+    records: int
+    tokens: np.ndarray
+    flags: np.ndarray
+    entries: np.ndarray
+    set_aside: list[SetAside]
+    shapes: Counter[str]
+    notes: Notes
+
+
+def token_type(vocabulary_size: int) -> str:
+    return "<u2" if vocabulary_size <= 1 << 16 else "<u4"
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "store.json").exists()
+
+
+def read_set_aside(folder: Path) -> Iterator[SetAside]:
+    with (folder / "set_aside.jsonl").open() as lines:
+        yield from (SetAside(*json.loads(line)) for line in lines)
+
+
 class TokenStore:
-    """A finished store. `index[i]` locates record `i` in `tokens` and `flags`."""
+    """A finished store. `index[i]` locates sample `i` in `tokens` and `flags`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.meta: dict[str, Any] = json.loads((folder / "store.json").read_text())
-        if self.meta["version"] > VERSION:
-            raise UserError(f"{folder} was written by a newer pulse-train. Upgrade to read it.")
-        self.tokens = self._map("tokens.bin", np.dtype(self.meta["dtype"]), self.meta["tokens"])
-        self.flags = self._map("flags.bin", np.dtype(np.uint8), self.meta["tokens"])
-        self.index = self._map("index.bin", INDEX, self.meta["accepted"])
+        try:
+            self.meta: dict[str, Any] = json.loads((folder / "store.json").read_text())
+            if self.meta["version"] != VERSION:
+                raise UserError(
+                    f"{folder} is a token store of version {self.meta['version']}, and this "
+                    f"pulse-train reads version {VERSION}. Prepare the data again."
+                )
+            whole = [(folder / name).stat().st_size for name in _FILES] == self.meta["sizes"]
+        except (OSError, ValueError, KeyError):
+            whole = False
+        if not whole:
+            raise UserError(f"{folder} is damaged. Delete it, and tokenize the data again.")
+        self.index = np.fromfile(folder / "index.bin", INDEX)
 
-    def set_aside(self) -> Iterator[SetAside]:
-        with (self.folder / "set_aside.jsonl").open() as lines:
-            yield from (SetAside(*json.loads(line)) for line in lines)
+    @property
+    def tokens(self) -> np.ndarray:
+        return self._maps[0]
 
-    def _map(self, name: str, dtype: np.dtype[Any], count: int) -> np.ndarray:
-        path = self.folder / name
-        if not path.exists() or path.stat().st_size != count * dtype.itemsize:
-            raise UserError(f"{path} is damaged. Delete {self.folder} to tokenize the data again.")
-        return np.asarray(np.memmap(path, dtype, "r")) if count else np.empty(0, dtype)
+    @property
+    def flags(self) -> np.ndarray:
+        return self._maps[1]
+
+    def close(self) -> None:
+        """Give up the maps until they are needed again. Each holds a file descriptor."""
+        self.__dict__.pop("_maps", None)
+
+    @cached_property
+    def _maps(self) -> list[np.ndarray]:
+        return [
+            np.asarray(np.memmap(self.folder / name, dtype, "r"))
+            for name, dtype in (("tokens.bin", self.meta["dtype"]), ("flags.bin", "u1"))
+        ]
 
 
 class StoreWriter:
-    """Writes a store. `store.json` comes last: a folder without it is unfinished."""
+    """Writes a store, or continues one from its last `save`. `store.json` comes last."""
 
     def __init__(self, folder: Path, vocabulary_size: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self._dtype = "<u2" if vocabulary_size <= 1 << 16 else "<u4"
-        self._counts = dict.fromkeys(("records", "accepted", "tokens", "spelt_specials"), 0)
-        names = ("tokens.bin", "flags.bin", "index.bin", "set_aside.jsonl")
-        self._files = {name: (folder / name).open("wb") for name in names}
+        self._meta = self._saved() or {
+            "version": VERSION,
+            "dtype": token_type(vocabulary_size),
+            **dict.fromkeys(("batches", "records", "samples", "tokens"), 0),
+            "shapes": {},
+            "notes": {},
+            "sizes": [0] * len(_FILES),
+        }
+        self._files = [(folder / name).open("ab") for name in _FILES]
+        for file, size in zip(self._files, self._meta["sizes"], strict=True):
+            file.truncate(size)
 
-    def add(self, line: int, record: Encoded) -> None:
-        labels = np.count_nonzero(record.flags[1:] & TRAINED)
-        if not labels:
-            self.set_aside(SetAside(line, "no_labels", "the record has nothing to train on"))
-            return
-        entry = np.array((self._counts["tokens"], len(record.ids), labels, line), INDEX)
-        self._files["index.bin"].write(entry.tobytes())
-        self._files["tokens.bin"].write(record.ids.astype(self._dtype).tobytes())
-        self._files["flags.bin"].write(record.flags.tobytes())
-        self._counts["records"] += 1
-        self._counts["accepted"] += 1
-        self._counts["tokens"] += len(record.ids)
-        self._counts["spelt_specials"] += record.spelt_specials
+    @property
+    def batches(self) -> int:
+        """How many batches the store holds."""
+        return self._meta["batches"]
 
-    def set_aside(self, record: SetAside) -> None:
-        self._files["set_aside.jsonl"].write(json.dumps(record).encode() + b"\n")
-        self._counts["records"] += 1
+    def add(self, batch: Batch) -> None:
+        meta = self._meta
+        batch.entries["start"] += meta["tokens"]
+        faults = "".join(json.dumps(record) + "\n" for record in batch.set_aside).encode()
+        parts = batch.tokens.tobytes(), batch.flags.tobytes(), batch.entries.tobytes(), faults
+        sizes = [file.write(part) for file, part in zip(self._files, parts, strict=True)]
+        # One assignment, so that an interruption leaves the batch counted wholly or not at all.
+        self._meta = meta | {
+            "batches": meta["batches"] + 1,
+            "records": meta["records"] + batch.records,
+            "samples": meta["samples"] + len(batch.entries),
+            "tokens": meta["tokens"] + len(batch.tokens),
+            "shapes": Counter(meta["shapes"]) + batch.shapes,
+            "notes": Counter(meta["notes"]) + batch.notes,
+            "sizes": [old + new for old, new in zip(meta["sizes"], sizes, strict=True)],
+        }
 
-    def __enter__(self) -> Self:
-        return self
+    def save(self) -> None:
+        self._publish("progress.json")
 
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        for file in self._files.values():
+    def finish(self, notes: Notes) -> None:
+        self._meta["notes"] = Counter(self._meta["notes"]) + notes
+        self._publish("store.json")
+        (self._folder / "progress.json").unlink(missing_ok=True)
+
+    def close(self) -> None:
+        for file in self._files:
             file.close()
-        if error is None:
-            draft = self._folder / "store.json.partial"
-            draft.write_text(json.dumps({"version": VERSION, "dtype": self._dtype, **self._counts}))
-            draft.replace(self._folder / "store.json")
+
+    def _saved(self) -> dict[str, Any] | None:
+        try:
+            meta = json.loads((self._folder / "progress.json").read_text())
+            sizes = [(self._folder / name).stat().st_size for name in _FILES]
+        except (OSError, ValueError):
+            return None
+        return meta if all(map(int.__ge__, sizes, meta["sizes"])) else None
+
+    def _publish(self, name: str) -> None:
+        for file in self._files:
+            file.flush()
+        write_json(self._folder / name, self._meta)
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Write a file that appears whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps(content, indent=1))
+    draft.replace(path)

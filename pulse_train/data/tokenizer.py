@@ -3,7 +3,9 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,13 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
+from pulse_train.config.data import SourceOptions
 from pulse_train.errors import UserError
 from pulse_train.hub import locate
 
 Ids = NDArray[np.int64]
+#: The first and last character of a marker. Unicode keeps both for a program's own use.
+MARK_START, MARK_END = "\ufdd0", "\ufdd1"
 
 
 class Tokenizer:
@@ -47,18 +52,22 @@ class Tokenizer:
         probe = self._backend.encode("a").ids
         #: The ids that this tokenizer puts before plain text: its BOS, or none.
         self.usual_start = [self.bos_id] if probe[:1] == [self.bos_id] else []
+        # Some post-processors trim the white space off a token's offsets.
+        self._backend.post_processor = None
         added = self._backend.get_added_tokens_decoder()
         self.specials = {id: token for id, token in added.items() if token.special}
         spellings = sorted((t.content for t in self.specials.values()), key=len, reverse=True)
         #: Finds the special tokens that a text spells out.
         self.spelling = re.compile("|".join(map(re.escape, spellings)))
         self._secret = secrets.token_hex(6)
+        #: Finds markers. Its group is the token's id.
+        self.marked = re.compile(f"{MARK_START}{self._secret}([0-9]+){MARK_END}")
         self._markers = {token.content: self.marker(id) for id, token in self.specials.items()}
         self._add_markers()
 
     def marker(self, special_id: int) -> str:
         """What to write in a string to get the special token `special_id`."""
-        return f"\ufdd0{self._secret}{special_id}\ufdd1"
+        return f"{MARK_START}{self._secret}{special_id}{MARK_END}"
 
     def mark_spelt(self, text: str) -> str:
         """`text` with a marker for each special token that it spells out."""
@@ -71,16 +80,22 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The ids of each text, with nothing added."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [self._finish(np.array(encoding.ids, np.int64)) for encoding in encodings]
-
-    def _finish(self, ids: Ids) -> Ids:
-        if self._forbidden[ids].any():
+        ids, edges = _joined(encoding.ids for encoding in encodings)
+        if self.only_marked.take(ids).any():
             # A Unigram vocabulary holds its special tokens as ordinary pieces, too.
-            ids = np.array([new for id in ids.tolist() for new in self._as_text(id)], np.int64)
-        return self._true_ids[ids]
+            ids, edges = _joined(
+                [new for id in encoding.ids for new in self._as_text(id)] for encoding in encodings
+            )
+        ids = self._true_ids.take(ids)
+        return [ids[start:stop] for start, stop in pairwise(edges)]
+
+    def shorten(self, text: str, limit: int) -> str:
+        """The start of `text` that its first `limit` tokens cover, in whole characters."""
+        offsets = self._backend.encode(text, add_special_tokens=False).offsets
+        return text if len(offsets) <= limit else text[: offsets[limit][0]]
 
     def _as_text(self, id: int) -> list[int]:
-        if not self._forbidden[id]:
+        if not self.only_marked[id]:
             return [id]
         return [t.id for letter in self.specials[id].content for t in self._pieces(letter)]
 
@@ -90,9 +105,9 @@ class Tokenizer:
     def _match_specials_before_normalizing(self) -> None:
         # Otherwise a normalizer that prepends a space makes transformers miss the EOS in "a</s>".
         tokens = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
-        for id in {self.eos_id, self.bos_id} & tokens.keys():
-            if tokens[id].normalized or not tokens[id].special:
-                fixed = _like(tokens[id], tokens[id].content, special=True)
+        for id, token in tokens.items():
+            if token.normalized if token.special else id in (self.eos_id, self.bos_id):
+                fixed = _like(token, token.content, special=True)
                 self.pretrained.backend_tokenizer.add_special_tokens([fixed])
 
     def _add_markers(self) -> None:
@@ -102,10 +117,18 @@ class Tokenizer:
             [_like(token, self.marker(id), special=False) for id, token in self.specials.items()]
         )
         self._true_ids = np.arange(max(backend.get_vocab().values()) + 1)
-        self._forbidden = np.zeros(len(self._true_ids), bool)
+        #: By id, whether nothing but a marker yields the token. Text can yield the unknown token.
+        self.only_marked = np.zeros(len(self._true_ids), bool)
         for id in self.specials:
             self._true_ids[backend.token_to_id(self.marker(id))] = id
-            self._forbidden[id] = id != self.pretrained.unk_token_id or id == self.eos_id
+            self.only_marked[id] = id != self.pretrained.unk_token_id or id == self.eos_id
+
+
+def tokenizer_of(options: SourceOptions) -> Tokenizer:
+    """That of `--tokenizer`, or else the model's."""
+    if options.tokenizer:
+        return load_tokenizer(options.tokenizer, "--tokenizer")
+    return load_tokenizer(options.model)
 
 
 def load_tokenizer(name: str, flag: str = "--model") -> Tokenizer:
@@ -121,6 +144,15 @@ def load_tokenizer(name: str, flag: str = "--model") -> Tokenizer:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{flag} {name}: the tokenizer does not load: {cause}") from None
     return Tokenizer(pretrained)
+
+
+def _joined(lists: Iterable[list[int]]) -> tuple[Ids, list[int]]:
+    """One array of all the ids, and where each list starts and ends in it."""
+    ids, edges = array("I"), [0]
+    for part in lists:
+        ids.fromlist(part)
+        edges.append(len(ids))
+    return np.array(ids, np.int64), edges
 
 
 def _like(token: Any, content: str, special: bool) -> Any:

@@ -1,35 +1,62 @@
-"""What a template makes of a record."""
+"""What a template makes of a record, and what all templates do alike."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pulse_train.data.dialogue import Dialogue, Document
-from pulse_train.data.tokenizer import Ids
+from pulse_train.data.dialogue import (
+    MODEL_ROLES,
+    BadRecord,
+    Content,
+    Dialogue,
+    Document,
+    Notes,
+    PreEncoded,
+)
+from pulse_train.data.tokenizer import Ids, Tokenizer
+from pulse_train.errors import UserError
 
 #: Flag: the token is a label, to be predicted from the tokens before it.
 TRAINED = 1
 #: Flag: the token opens an exchange. All before the first such token is the instruction.
 EXCHANGE = 2
+SPELT = "special tokens spelt out, kept as text"
+
+_REMEMBERED_CHARACTERS = 1 << 21
 
 
-@dataclass(slots=True)
-class Encoded:
-    """A record's tokens `[n]` and a byte of flags for each `[n]`."""
+@dataclass(frozen=True)
+class Settings:
+    """The flags that every template obeys, under their names as options."""
+
+    add_bos: bool = False
+    train_on: str = "assistant"
+    parse_special_tokens: bool = False
+
+
+class Encoded(NamedTuple):
+    """A sample's tokens `[n]`, and a byte of flags for each."""
 
     ids: Ids
-    flags: NDArray[np.uint8]
-    #: How many special tokens the record's text spelt out. They were encoded as text.
-    spelt_specials: int = 0
+    flags: bytes | bytearray
 
 
-class Template(Protocol):
+class Draft(NamedTuple):
+    """A sample before it is tokenized, so that a whole batch can be tokenized at once."""
+
+    #: Texts that many records may share, such as an instruction. Each is tokenized once.
+    shared: list[str]
+    own: list[str]
+    #: Takes the ids of `shared` and then of `own`.
+    finish: Callable[..., Encoded]
+
+
+class Template(ABC):
     name: str
-    #: Differs whenever the same record could give other tokens or flags.
-    fingerprint: str
     #: The Jinja chat template that gives the training tokens, for the exported tokenizer.
     jinja: str
     #: The tokens that end a trained reply.
@@ -37,4 +64,102 @@ class Template(Protocol):
     #: The special tokens that the template writes.
     special_ids: list[int]
 
-    def encode(self, records: Sequence[Dialogue | Document]) -> list[Encoded]: ...
+    def __init__(self, tokenizer: Tokenizer, **settings: Any) -> None:
+        """`settings` are the fields of `Settings`."""
+        self.tokenizer, self.settings = tokenizer, Settings(**settings)
+        self._added_bos: list[int] = []
+        if self.settings.add_bos:
+            if tokenizer.bos_id is None:
+                raise UserError("--add-bos: this tokenizer has no BOS token. Leave the flag out.")
+            self._added_bos = [tokenizer.bos_id]
+        self._remembered: dict[str, Ids] = {}
+
+    @property
+    def fingerprint(self) -> str:
+        """Differs whenever the same record could give other tokens or flags."""
+        return f"{self.name} {self.settings} {self.tokenizer.fingerprint} {self.jinja}"
+
+    def encode(self, records: Sequence[Content], notes: Notes) -> list[list[Encoded] | BadRecord]:
+        """The samples of each record: one, or several if the template rewrites earlier turns."""
+        drafts: list[list[Draft] | BadRecord] = []
+        for record in records:
+            try:
+                drafts.append(self._drafts(record, notes))
+            except BadRecord as error:
+                drafts.append(error)
+        every = [draft for some in drafts if type(some) is list for draft in some]
+        known = self._remembered
+        if sum(map(len, known)) > _REMEMBERED_CHARACTERS:
+            known.clear()
+        new = list({text: 0 for draft in every for text in draft.shared if text not in known})
+        ids = iter(self.tokenizer.encode(new + [text for draft in every for text in draft.own]))
+        # Copies, since a view would keep its whole batch alive.
+        known.update({text: next(ids).copy() for text in new})
+        return [
+            some
+            if isinstance(some, BadRecord)
+            else [
+                draft.finish(*map(known.__getitem__, draft.shared), *[next(ids) for _ in draft.own])
+                for draft in some
+            ]
+            for some in drafts
+        ]
+
+    @abstractmethod
+    def _dialogue(self, dialogue: Dialogue, notes: Notes) -> list[Draft]:
+        """Raises `BadRecord`."""
+
+    def _drafts(self, record: Content, notes: Notes) -> list[Draft]:
+        if isinstance(record, Dialogue):
+            if self.settings.train_on == "last":
+                _keep_last_reply(record)
+            return self._dialogue(record, notes) if record.turns else []
+        if isinstance(record, PreEncoded):
+            return [Draft([], [], lambda: Encoded(record.ids, record.trained.tobytes()))]
+        return [self._document(record, notes)] if any(record.parts) else []
+
+    def _as_given(self, text: str, notes: Notes) -> str:
+        """Users' text, ready to encode."""
+        if self.settings.parse_special_tokens:
+            return self.tokenizer.mark_spelt(text)
+        if count := self.tokenizer.count_spelt(text):
+            notes[SPELT] += count
+        return text
+
+    def _document(self, document: Document, notes: Notes) -> Draft:
+        tokenizer = self.tokenizer
+        start = self._added_bos or (tokenizer.usual_start if document.usual_bos else [])
+        texts = [self._as_given(part, notes) for part in document.parts]
+        end = [tokenizer.eos_id]
+        if self.settings.parse_special_tokens:
+            # Text that the user rendered may have its BOS and its end token already.
+            if start and texts[0].startswith(tokenizer.marker(start[0])):
+                start = []
+            if texts[-1].rstrip().endswith(tuple(map(tokenizer.marker, end + self.stop_ids))):
+                end = []
+        prompts = [tokenizer.mark_spelt(document.prompt)] if document.prompt else []
+
+        def finish(*parts: Ids) -> Encoded:
+            around = np.array(start, np.int64), np.array(end, np.int64)
+            ids = np.concatenate([around[0], *parts[: len(texts)], around[1]])
+            context = len(start) + common_length(parts[-1], parts[0]) if prompts else 0
+            return Encoded(ids, bytes(context) + bytes([TRAINED]) * (len(ids) - context))
+
+        return Draft([], texts + prompts, finish)
+
+
+def common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    """How many ids two sequences start with alike."""
+    length = min(len(first), len(second))
+    differ = (first[:length] != second[:length]).nonzero()[0]
+    return int(differ[0]) if len(differ) else length
+
+
+def _keep_last_reply(dialogue: Dialogue) -> None:
+    """Leave only the last trained message trained, with its reasoning and its calls."""
+    passed = False
+    for turn in reversed(dialogue.turns):
+        if passed:
+            turn.trained = False
+        elif turn.role in MODEL_ROLES and turn.trained and not turn.joins:
+            passed = True

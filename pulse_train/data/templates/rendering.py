@@ -50,6 +50,10 @@ class Renderer:
             ) from None
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRecord("template_refused", f"the chat template says: {error}") from None
+        return self.finish(text)
+
+    def finish(self, text: str) -> str:
+        """Turn special tokens into markers, and those in disguise back into text."""
         text = self._tokenizer.mark_spelt(text)
         if self._secret in text:
             text = self._protected.sub(lambda match: bytes.fromhex(match[1]).decode(), text)

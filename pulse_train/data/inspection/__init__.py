@@ -1,0 +1,1 @@
+"""What `data inspect` finds out, and how it shows that."""

@@ -1,0 +1,151 @@
+"""Prepared folders: token stores, and a manifest for each shard that says whose they are."""
+
+import json
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from pulse_train.data.cache import tokenize_file
+from pulse_train.data.reading.files import MANIFESTS, File
+from pulse_train.data.sources import Source
+from pulse_train.data.store import TokenStore, write_json
+from pulse_train.data.templates.choice import to_recipe
+from pulse_train.data.tokenizer import Tokenizer
+from pulse_train.data.tokenizing import Encoder
+from pulse_train.errors import UserError
+
+VERSION = 1
+
+
+@dataclass
+class Stored:
+    """A source, tokenized: the name of each file, with the stores that share its records."""
+
+    source: Source
+    files: list[tuple[str, list[TokenStore]]]
+
+
+def write_prepared(
+    folder: Path, sources: list[Source], encoder: Encoder, shard: int, shards: int
+) -> list[tuple[File, Path]]:
+    """Do one shard's part of the work. Returns its files, each with the folder of its store."""
+    files = [file for source in sources for file in source.files]
+    sizes = [sum(path.stat().st_size for path in file.parts() if path.exists()) for file in files]
+    job = {
+        "shards": shards,
+        "tokenizer": encoder.template.tokenizer.fingerprint,
+        "template": to_recipe(encoder.template),
+        "sources": [
+            {
+                "name": source.name,
+                "weight": source.weight and str(source.weight),
+                "fraction": str(source.fraction),
+                "files": [file.name for file in source.files],
+                "passed_over": source.passed_over,
+            }
+            for source in sources
+        ],
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in _manifests(folder):
+        if differing := [key for key in job if other["job"][key] != job[key]]:
+            raise UserError(
+                f"--output {folder} holds data that was prepared otherwise (it differs in: "
+                f"{', '.join(differing)}). Delete it, or name another folder."
+            )
+    path = folder / f"prepared-{shard}-of-{shards}.json"
+    manifest = {"version": VERSION, "shard": shard, "job": job, "sizes": sizes, "stores": None}
+    write_json(path, manifest)
+    stores = {}
+    for number, owner in enumerate(_owners(sizes, shards)):
+        if owner in (None, shard):
+            part = (shard, shards) if owner is None else (0, 1)
+            stores[number] = tokenize_file(files[number], encoder, folder, part)
+    write_json(path, manifest | {"stores": {n: store.name for n, store in stores.items()}})
+    return [(files[number], store) for number, store in stores.items()]
+
+
+def _owners(sizes: list[int], shards: int) -> list[int | None]:
+    """The shard of each file. A large file has None: all read it, and each tokenizes a part."""
+    owners: list[int | None] = [None] * len(sizes)
+    loads, large = [0] * shards, sum(sizes) / (2 * shards)
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+        if sizes[number] <= large:
+            owner = owners[number] = loads.index(min(loads))
+            loads[owner] += sizes[number]
+    return owners
+
+
+class Prepared:
+    """A prepared folder that is whole, and was written with `tokenizer`."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer) -> None:
+        self.name, self._folder = name, Path(name).expanduser()
+        self._manifests = _manifests(self._folder)
+        first = self._manifests[0]
+        self._job = first["job"]
+        self.recipe: dict[str, Any] = self._job["template"]
+        shards = self._job["shards"]
+        done = {manifest["shard"] for manifest in self._manifests if manifest["stores"] is not None}
+        if missing := [f"{shard}/{shards}" for shard in range(shards) if shard not in done]:
+            which = f" with --shard {', '.join(missing[:20])}" if shards > 1 else ""
+            raise UserError(f"{name} is not finished. Run `data prepare` again{which}.")
+        keys: dict[str, str] = {}
+        for manifest in self._manifests:
+            agrees = all(
+                keys.setdefault(number, store.partition("-")[0]) == store.partition("-")[0]
+                for number, store in manifest["stores"].items()
+            )
+            if not agrees or (manifest["job"], manifest["sizes"]) != (self._job, first["sizes"]):
+                raise UserError(
+                    f"{name}: its shards were prepared from different data or flags. "
+                    "Run `data prepare` again for each."
+                )
+        if self._job["tokenizer"] != tokenizer.fingerprint:
+            raise UserError(
+                f"{name} was prepared with another tokenizer than that of "
+                f"{tokenizer.pretrained.name_or_path}. Prepare the data again for this model."
+            )
+
+    def sources(self, given: Source) -> list[Stored]:
+        """The sources that it holds, for the data path `given`."""
+        found, number = [], 0
+        for entry in self._job["sources"]:
+            files = []
+            for name in entry["files"]:
+                keys = [manifest["stores"].get(str(number)) for manifest in self._manifests]
+                files.append((name, [TokenStore(self._folder / key) for key in keys if key]))
+                number += 1
+            weight = entry["weight"] and Fraction(entry["weight"])
+            source = Source(entry["name"], weight, Fraction(entry["fraction"]))
+            source.passed_over = entry["passed_over"]
+            found.append(Stored(source, files))
+        if given.weight is None and given.fraction == 1:
+            return found
+        if len(found) > 1 and any(s.source.weight or s.source.fraction != 1 for s in found):
+            raise UserError(
+                f"{self.name} is a mixture with weights or fractions of its own, and takes no "
+                "further one. Prepare each of its sources into a folder of its own."
+            )
+        fraction = given.fraction * found[0].source.fraction
+        files = [file for stored in found for file in stored.files]
+        return [Stored(Source(given.name, given.weight, fraction), files)]
+
+
+def _manifests(folder: Path) -> list[dict[str, Any]]:
+    manifests = []
+    for path in sorted(folder.glob(MANIFESTS)):
+        try:
+            manifests.append(json.loads(path.read_text()))
+            version = manifests[-1]["version"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{path} is damaged. Delete it, and run `data prepare` again."
+            ) from None
+        if version != VERSION:
+            raise UserError(
+                f"{path} has version {version}, and this pulse-train reads version {VERSION}. "
+                "Prepare the data again, into a new folder."
+            )
+    return manifests

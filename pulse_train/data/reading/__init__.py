@@ -1,0 +1,1 @@
+"""From paths to records: finding files, and reading each by its content."""

@@ -1,0 +1,66 @@
+"""Data sets of the `datasets` library, from the hub or from `save_to_disk`, as Arrow files."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pulse_train.errors import UserError
+
+_NAME = re.compile(r"(?P<name>[^:@]+)(:(?P<config>[^:@]+))?(@(?P<split>[\w.-]+))?")
+_FILE = re.compile(r"\.(jsonl?|gz|zst|bz2|xz|parquet|arrow|[ct]sv|txt|bin|idx)$", re.I)
+_OTHER_NAMES = {"validation": ("validation", "valid", "dev", "val", "eval", "test")}
+
+
+def is_hub_name(path: str) -> bool:
+    """Whether `path`, which is no file, reads as `[hf:]OWNER/NAME[:CONFIG][@SPLIT]`."""
+    if path.startswith("hf:"):
+        return True
+    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?", path)
+    return bool(match and not Path(match[1]).exists() and not _FILE.search(path))
+
+
+def is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").exists() or (
+        (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
+    )
+
+
+def hub_files(path: str, split: str) -> list[tuple[str, Path]]:
+    import datasets
+
+    match = _NAME.fullmatch(path.removeprefix("hf:"))
+    if not match:
+        raise UserError(f"{path}: write a hub data set as hf:OWNER/NAME[:CONFIG][@SPLIT].")
+    try:
+        loaded = datasets.load_dataset(match["name"], match["config"], split=match["split"])
+    except Exception as error:  # The library has no common base for its failures.
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"{path} is not a file, and the Hugging Face hub did not give it ({cause}). Check the "
+            "path, or the name and the network. The form is OWNER/NAME[:CONFIG][@SPLIT]."
+        ) from None
+    return _files(path, loaded, split, f"{path}@SPLIT")
+
+
+def saved_files(path: str, split: str) -> list[tuple[str, Path]]:
+    import datasets
+
+    try:
+        loaded = datasets.load_from_disk(str(Path(path).expanduser()), keep_in_memory=False)
+    except Exception as error:
+        raise UserError(f"{path} is damaged ({error}). Save the data set again.") from None
+    return _files(path, loaded, split, f"{path}/SPLIT")
+
+
+def _files(path: str, loaded: Any, split: str, form: str) -> list[tuple[str, Path]]:
+    if isinstance(loaded, dict):
+        known = [name for name in _OTHER_NAMES.get(split, (split,)) if name in loaded]
+        if not known:
+            raise UserError(
+                f"{path} has no {split} split, only {', '.join(loaded)}. Name one: {form}."
+            )
+        loaded, path = loaded[known[0]], form.removesuffix("SPLIT") + known[0]
+    files = [Path(entry["filename"]) for entry in loaded.cache_files]
+    if not files:
+        raise UserError(f"{path} is empty: it holds no records. Leave it out.")
+    return [(path if len(files) == 1 else f"{path}/{file.name}", file) for file in files]

@@ -1,0 +1,83 @@
+"""CSV and its kin: finding the header and the separator, and reading the rows."""
+
+import csv
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import IO, NamedTuple
+
+from pulse_train.data.dialogue import BadRecord
+from pulse_train.data.reading import records
+from pulse_train.data.reading.records import Raw
+from pulse_train.data.reading.streams import lines
+from pulse_train.errors import UserError
+
+_SEPARATORS = ",\t;|"
+_LONGEST_HEADER = 10_000
+
+
+class Header(NamedTuple):
+    #: Counted from 1.
+    line: int
+    separator: str
+    columns: list[str]
+    #: Whether a space follows each separator, as people type it.
+    padded: bool
+
+
+def headers(head: list[str]) -> Iterator[Header]:
+    """Each way to read one of the first lines as a header, the most columns first."""
+    for number, line in enumerate(head, 1):
+        if line.strip() and len(line) < _LONGEST_HEADER:
+            found = []
+            for separator in _SEPARATORS:
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                padded = line.count(separator + " ") == line.count(separator) > 0
+                found.append(Header(number, separator, [cell.strip() for cell in cells], padded))
+            yield from sorted(found, key=lambda header: -len(header.columns))
+
+
+def find_header(head: list[str], is_shape: Callable[[list[str]], bool]) -> Header | None:
+    """The first line whose cells name the fields of a record shape."""
+    return next((header for header in headers(head) if is_shape(header.columns)), None)
+
+
+def read_rows(text: IO[str], name: str, header: Header) -> Iterator[Raw]:
+    named = [column for column in header.columns if column]
+    for column in named:
+        if named.count(column) > 1:
+            raise UserError(f"{name}:{header.line}: two columns are called {column!r}. Rename one.")
+    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_CHARACTERS))
+    body = (line for _, line in islice(lines(text, name), header.line, None))
+    reader = csv.reader(
+        body, delimiter=header.separator, skipinitialspace=header.padded, strict=True
+    )
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise records.too_large(name, line) from None
+            # There is no telling where the next row begins, so this cannot be set aside.
+            raise UserError(
+                f"{name}:{line}: a quoted cell does not end properly ({error}). The file is cut "
+                'off, or a " inside a cell is not doubled.'
+            ) from None
+        if cells is None:
+            return
+        if any(map(str.strip, cells)):
+            yield Raw(line, _record(header, cells), sum(map(len, cells)))
+
+
+def _record(header: Header, cells: list[str]) -> dict[str, str] | BadRecord:
+    columns = header.columns
+    needed = max(number for number, column in enumerate(columns, 1) if column)
+    if len(cells) < needed or any(map(str.strip, cells[needed:])):
+        return BadRecord(
+            "bad_row",
+            f"{len(cells)} cells under {needed} columns; the row is cut off, or a cell that holds "
+            f"{header.separator!r} or a line break is not in quotes",
+        )
+    if [cell.strip() for cell in cells[:needed]] == columns[:needed]:
+        return BadRecord("bad_row", "the row repeats the header")
+    return {column: cell for column, cell in zip(columns, cells, strict=False) if column}

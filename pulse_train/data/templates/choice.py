@@ -1,0 +1,99 @@
+"""Which template a run uses."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pulse_train.config.data import RecordOptions
+from pulse_train.config.options import flag
+from pulse_train.data.templates.chat import ChatTemplate
+from pulse_train.data.templates.encoded import Settings, Template
+from pulse_train.data.templates.pulse import PulseTemplate, pulse_jinja
+from pulse_train.data.tokenizer import Tokenizer
+from pulse_train.errors import UserError, did_you_mean
+
+
+def choose_template(
+    options: RecordOptions, tokenizer: Tokenizer, is_speaker_tagged: Callable[[], bool]
+) -> Template:
+    """The template that the flags ask for. The data is looked at only if they leave it open."""
+    settings, name = _settings(options), options.template
+    own = _own_template(tokenizer)
+    if name is None or name.lower() == "chat":
+        # A model that was trained with the pulse template carries it as its chat template.
+        for add_bos in (False, True):
+            if own and own.strip() == pulse_jinja(add_bos).strip():
+                return PulseTemplate(
+                    tokenizer, **settings | {"add_bos": add_bos or options.add_bos}
+                )
+    if name is None:
+        name = "chat" if own and not is_speaker_tagged() else "pulse"
+    if name.lower() == "pulse":
+        return PulseTemplate(tokenizer, **settings)
+    jinja = own if name.lower() == "chat" else _read_jinja(name)
+    if not jinja:
+        raise UserError(
+            f"--template chat: the tokenizer of {tokenizer.pretrained.name_or_path} has no chat "
+            "template. Give a Jinja file with --template FILE, or use --template pulse."
+        )
+    try:
+        return ChatTemplate(tokenizer, jinja, **settings)
+    except UserError as error:
+        raise UserError(f"--template {name}: {error}") from None
+
+
+def to_recipe(template: Template) -> dict[str, Any]:
+    """What `from_recipe` needs to build the same template again, as JSON."""
+    return {"name": template.name, "jinja": template.jinja, **asdict(template.settings)}
+
+
+def from_recipe(
+    recipe: dict[str, Any], where: str, options: RecordOptions, tokenizer: Tokenizer
+) -> Template:
+    """The template that the folder `where` was prepared with. No flag may ask for another."""
+    settings = {name: recipe[name] for name in asdict(Settings())}
+    differing = [
+        flag(name)
+        for name, given in _settings(options).items()
+        if given not in (recipe[name], getattr(Settings(), name))
+    ]
+    template: Template
+    if recipe["name"] == "pulse":
+        template = PulseTemplate(tokenizer, **settings)
+    else:
+        template = ChatTemplate(tokenizer, recipe["jinja"], **settings)
+    if options.template is not None:
+        asked = RecordOptions(template=options.template, **settings)
+        if choose_template(asked, tokenizer, lambda: False).jinja != template.jinja:
+            differing.append("--template")
+    if differing:
+        raise UserError(
+            f"{where} was prepared with another {' and '.join(differing)}. Leave the flag out to "
+            "use the data as it is, or prepare it again."
+        )
+    return template
+
+
+def _settings(options: RecordOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in asdict(Settings())}
+
+
+def _own_template(tokenizer: Tokenizer) -> str | None:
+    own = tokenizer.pretrained.chat_template
+    return own.get("default") if isinstance(own, dict) else own
+
+
+def _read_jinja(name: str) -> str:
+    try:
+        jinja = Path(name).expanduser().read_text("utf-8-sig")
+    except OSError as error:
+        raise UserError(
+            f"--template takes pulse, chat or a Jinja file, and {name} is none: {error.strerror}."
+            + did_you_mean(name, ("pulse", "chat"))
+        ) from None
+    except UnicodeError:
+        raise UserError(f"--template {name} is not UTF-8 text. Save it as that.") from None
+    if not jinja.strip():
+        raise UserError(f"--template {name} is empty.")
+    return jinja

@@ -1,0 +1,86 @@
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from pulse_train.data import tokenizing
+from pulse_train.data.account import account
+from pulse_train.errors import UserError
+from tests.data.chat_styles import chat_tokenizer
+from tests.data.helpers import chat
+from tests.support.dialogues import dialogue, write_jsonl
+
+#: A line, and the reason for which it is set aside under `--overlong drop`.
+LINES = [
+    (lambda n: json.dumps(dialogue(("from user", "a"), ("to user", f"b{n}"))), None),
+    (lambda n: json.dumps({"text": f"word {n}"}), None),
+    (lambda n: json.dumps({"messages": chat("a", f"b{n}", "c", "d " * 200)}), "partly overlong"),
+    (lambda n: json.dumps({"text": f"{n} " * 200}), "overlong"),
+    (lambda n: json.dumps(dialogue(("from user", "a"))), "no_labels"),
+    (lambda n: json.dumps({"text": ""}), "no_labels"),
+    (lambda n: json.dumps(dialogue(("nobody", "a"))), "unknown_speaker"),
+    (lambda n: '{"text": "a', "bad_json"),
+    (lambda n: "", "blank"),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_record_is_accepted_or_set_aside_with_its_place(load, tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(tokenizing, "CHUNK_CHARACTERS", 1500)
+    chance, fates = random.Random(seed), {}
+    # Qwen's template makes a sample of each reply, of which the short one survives.
+    template = chance.choice(["pulse", "chat"])
+    paths = [tmp_path / f"{n}.jsonl" for n in range(chance.randint(1, 3))]
+    for path in paths:
+        kinds = LINES[:2] * 3 + chance.choices(LINES, k=chance.randint(0, 60))
+        path.write_text("".join(make(n) + "\n" for n, (make, _) in enumerate(kinds)))
+        for line, (_, fate) in enumerate(kinds, 1):
+            if fate == "partly overlong":
+                fate = "overlong" if template == "pulse" else None
+            if fate != "blank":
+                fates[f"{path}:{line}"] = fate
+    data = load(
+        *paths,
+        tokenizer=chat_tokenizer("qwen3"),
+        template=template,
+        seq_length=120,
+        overlong="drop",
+        skip_bad_records=True,
+        split=chance.choice([None, "6,2,2"]),
+        data_workers=chance.choice([1, 2]),
+    )
+    data.write_account(tmp_path)
+    listed = [json.loads(line) for line in (tmp_path / "set_aside.jsonl").read_text().splitlines()]
+    found = [(f"{record['file']}:{record['line']}", record["reason"]) for record in listed]
+    found += [(sample.origin, None) for corpus in data.corpora().values() for sample in corpus]
+    assert sorted(found, key=str) == sorted(fates.items(), key=str)
+    sets = json.loads((tmp_path / "data.json").read_text())["sets"].values()
+    assert sum(facts["records"] for facts in sets) == len(fates)
+    reasons = sum((Counter(facts["set_aside"]) for facts in sets), Counter())
+    assert reasons == Counter(filter(None, fates.values()))
+    for facts in sets:
+        for own in (facts, *facts["sources"].values()):
+            assert own["records"] == own["accepted"] + sum(own["set_aside"].values())
+
+
+def test_the_log_opens_with_the_account(load, tmp_path):
+    path = write_jsonl(tmp_path / "d", [{"input_ids": [3, 4, 5]}, {"input_ids": [3]}])
+    assert load(path).describe() == [
+        "template: pulse",
+        "train: 2 records read = 1 accepted + 1 set aside; 1 samples, 3 tokens, 2 supervised",
+        f"  set aside, no_labels: 1 (first at {path}:2: the record has nothing to train on)",
+    ]
+    assert account(load(path).train)["shapes"] == {"pre-encoded": 2}
+
+
+def test_data_with_nothing_to_train_on_is_refused_with_its_account(load, tmp_path):
+    silent = write_jsonl(tmp_path / "silent", [dialogue(("from user", "a"))])
+    good = write_jsonl(tmp_path / "good", [{"text": "a b"}])
+    for paths in ([silent], [1, good, 1, silent]):
+        with pytest.raises(UserError, match=r"(?s)Nothing to train on in \S*silent.*no_labels: 1"):
+            load(*paths)
+    with pytest.raises(UserError, match="Nothing to score"):
+        load(good, valid_data_path=[silent])
+    with pytest.raises(UserError, match="--data-path is required"):
+        load()

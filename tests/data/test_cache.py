@@ -1,0 +1,125 @@
+import multiprocessing
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pulse_train.data import corpus, tokenizing
+from pulse_train.data.tokenizer import Tokenizer
+from pulse_train.errors import UserError
+from tests.data.helpers import samples_of
+from tests.support.dialogues import dialogue, random_dialogues, write_jsonl
+from tests.support.tokenizers import make_tokenizer
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """Every text that reaches a tokenizer in this process."""
+    texts, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, new: texts.extend(new) or encode(self, new)
+    )
+    return texts
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_jsonl(tmp_path / "d.jsonl", random_dialogues(30))
+
+
+def test_the_cache_is_keyed_by_content_tokenizer_and_template(load, path, tmp_path, tokenized):
+    def tokenizes(path=path, **options):
+        tokenized.clear()
+        load(path, data_cache_path=tmp_path / "cache", **options)
+        return bool(tokenized)
+
+    assert tokenizes() and not tokenizes()
+    assert not tokenizes(
+        shutil.copy(path, tmp_path / "copy.jsonl"), seq_length=9, seed=1, split="1,1"
+    )
+    assert not tokenizes(tokenizer=Tokenizer(make_tokenizer()))
+    assert tokenizes(tokenizer=Tokenizer(make_tokenizer("sentencepiece")))
+    assert tokenizes(add_bos=True) and tokenizes(train_on="all")
+    assert tokenizes(speaker=["from user=assistant"])
+    path.write_text(path.read_text().replace("the", "hot"))
+    assert tokenizes()
+
+
+def test_the_fingerprint_follows_the_samples_and_not_their_place(load, path, tmp_path):
+    other = write_jsonl(tmp_path / "other", random_dialogues(30, seed=1))
+    moved = shutil.copy(path, tmp_path / "moved")
+    same = load(moved, other, data_cache_path=tmp_path / "elsewhere").train.fingerprint
+    assert same == load(path, other).train.fingerprint
+    changes = [{"split": "9,1"}, {"add_bos": True}, {"train_on": "last"}, {"seq_length": 20}]
+    changes += [{"bpe_dropout": 0.1}, {"bpe_dropout": 0.2}]
+    runs = [load(path, other, **change) for change in changes]
+    runs += [load(other, path), load(1, path, 1, other), load(1, path, 2, other)]
+    assert len({same, *(run.train.fingerprint for run in runs)}) == len(runs) + 1
+
+
+def test_a_repeated_instruction_is_tokenized_once(load, tmp_path, tokenized, monkeypatch):
+    monkeypatch.setattr(tokenizing, "CHUNK_CHARACTERS", 1000)
+    records = [dialogue(("to user", f"{n}"), instruction="Mind the gap.") for n in range(50)]
+    assert len(load(write_jsonl(tmp_path / "d", records), data_workers=1).train) == 50
+    assert sum("Mind the gap." in text for text in tokenized) == 1
+
+
+def test_worker_processes_give_what_one_process_gives(load, path, tmp_path, monkeypatch, tokenized):
+    monkeypatch.setattr(tokenizing, "CHUNK_CHARACTERS", 500)
+    several = load(path, data_workers=3, data_cache_path=tmp_path / "a").train
+    assert not tokenized and not multiprocessing.active_children()
+    assert samples_of(several) == samples_of(load(path, data_workers=1).train)
+
+
+def test_ranks_that_load_at_once_tokenize_once(load, path, tmp_path, tokenized):
+    context = multiprocessing.get_context("fork")
+    results, start = context.Queue(), context.Barrier(3)
+
+    def rank():
+        start.wait()
+        data = load(path, data_cache_path=tmp_path / "cache")
+        results.put((data.train.fingerprint, bool(tokenized)))
+
+    ranks = [context.Process(target=rank, daemon=True) for _ in range(3)]
+    for process in ranks:
+        process.start()
+    prints, worked = zip(*(results.get(timeout=60) for _ in ranks), strict=True)
+    for process in ranks:
+        process.join()
+    assert len(set(prints)) == 1 and sum(worked) == 1
+
+
+def test_a_source_of_many_files_keeps_few_of_them_open(load, tmp_path, monkeypatch):
+    import psutil
+
+    monkeypatch.setattr(corpus, "_OPEN_STORES", 4)
+    for n in range(40):
+        write_jsonl(tmp_path / f"{n}.jsonl", [{"input_ids": [3, 4 + n]}])
+    before = psutil.Process().num_fds()
+    train = load(tmp_path).train
+    assert [sample.ids[1] for sample in train] == list(range(4, 44))
+    assert psutil.Process().num_fds() <= before + 8
+
+
+def test_a_damaged_or_unwritable_cache_is_named(load, path, tmp_path):
+    load(path, data_cache_path=tmp_path / "cache")
+    next(tmp_path.glob("cache/*/tokens.bin")).write_bytes(b"ab")
+    with pytest.raises(UserError, match=r"cache/\w+ is damaged"):
+        load(path, data_cache_path=tmp_path / "cache")
+    with pytest.raises(UserError, match="--data-cache-path"):
+        load(path, data_cache_path=path / "below-a-file")
+
+
+def test_the_data_layer_imports_neither_deepspeed_nor_torch():
+    program = """
+import importlib, pkgutil, sys
+import pulse_train.data as data
+for module in pkgutil.walk_packages(data.__path__, "pulse_train.data."):
+    importlib.import_module(module.name)
+assert "pulse_train.data.reading.arrow" in sys.modules
+print(sorted({"torch", "deepspeed"} & set(sys.modules)))
+"""
+    run = [sys.executable, "-c", program]
+    assert subprocess.check_output(run, cwd=Path(__file__).parents[2], text=True) == "[]\n"
