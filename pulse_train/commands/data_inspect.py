@@ -1,0 +1,49 @@
+"""`pulse-train data inspect`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from pulse_train.config.data import DEFAULT_SEQ_LENGTH
+from pulse_train.config.data_commands import InspectConfig
+from pulse_train.data.inspection.page import to_html
+from pulse_train.data.inspection.report import build_report
+from pulse_train.data.inspection.terminal import to_text
+from pulse_train.data.loading import load_data
+from pulse_train.data.plan import Plan
+from pulse_train.data.tokenizer import tokenizer_of
+from pulse_train.errors import UserError
+from pulse_train.hub import locate, read_json
+
+_SHOWN_ON_A_PAGE = 10
+
+
+def inspect(config: InspectConfig) -> None:
+    seq_length = config.seq_length or _default_seq_length(config.model)
+    data = load_data(config, tokenizer_of(config), seq_length)
+    plan = Plan(data.train, seq_length, config.global_batch_size, config.seed)
+    steps = plan.steps_in(config.epochs or 1) if config.train_iters is None else config.train_iters
+    report = build_report(data, plan, seq_length, steps, config.show or 0)
+    if config.html:
+        on_page = report
+        if config.show is None:
+            on_page = build_report(data, plan, seq_length, steps, _SHOWN_ON_A_PAGE)
+        page = Path(config.html).expanduser()
+        try:
+            page.parent.mkdir(parents=True, exist_ok=True)
+            page.write_text(to_html(on_page, config.model), "utf-8")
+        except OSError as error:
+            raise UserError(f"--html {config.html}: {error.strerror}.") from None
+    if config.json:
+        print(json.dumps(report, indent=2))
+    else:
+        text = to_text(data, report, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _default_seq_length(model: str) -> int:
+    path = locate(model, "--model") / "config.json"
+    limit = read_json(path).get("max_position_embeddings") if path.exists() else None
+    return min(DEFAULT_SEQ_LENGTH, limit or DEFAULT_SEQ_LENGTH)

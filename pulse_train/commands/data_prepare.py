@@ -1,0 +1,58 @@
+"""`pulse-train data prepare`."""
+
+import json
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+from pulse_train.config.data_commands import PrepareConfig
+from pulse_train.data.loading import template_for
+from pulse_train.data.prepared import write_prepared
+from pulse_train.data.sources import training_sources
+from pulse_train.data.store import read_set_aside
+from pulse_train.data.tokenizer import tokenizer_of
+from pulse_train.data.tokenizing import Encoder
+from pulse_train.errors import UserError
+
+
+def prepare(config: PrepareConfig) -> None:
+    sources = training_sources(config)
+    output = Path(config.output).expanduser()
+    for source in sources:
+        if source.prepared:
+            raise UserError(f"{source.prepared} is prepared already. Give it to `train`.")
+        if any(output.resolve() in file.path.resolve().parents for file in source.files):
+            raise UserError(f"--output {output} holds {source.name}. Name a folder of its own.")
+    template = template_for(config, tokenizer_of(config), sources)
+    shard, shards = config.shard_of_shards()
+    print(f"template: {template.name}", flush=True)
+    try:
+        with closing(Encoder(template, config)) as encoder:
+            stores = write_prepared(output, sources, encoder, shard, shards)
+    except OSError as error:
+        raise UserError(f"--output {output}: {error.strerror}.") from None
+    samples = sum(_tell(file.name, folder) for file, folder in stores)
+    if shards > 1:
+        print(f"Shard {shard}/{shards} is done. Once all are, train with --data-path {output}")
+    elif samples:
+        print(f"Done. Train with --data-path {output}")
+    else:
+        raise UserError("Nothing to train on. A dialogue needs a turn that the model speaks.")
+
+
+def _tell(name: str, folder: Path) -> int:
+    """Print a store's account, and return its number of samples."""
+    meta = json.loads((folder / "store.json").read_text())
+    reasons, first = Counter[str](), dict[str, int]()
+    for record in read_set_aside(folder):
+        reasons[record.reason] += 1
+        first.setdefault(record.reason, record.line)
+    print(
+        f"{name}: {meta['records']} records read = {meta['records'] - reasons.total()} accepted + "
+        f"{reasons.total()} set aside; {meta['tokens']} tokens"
+    )
+    for reason, count in reasons.items():
+        print(f"  set aside, {reason}: {count} (first at {name}:{first[reason]})")
+    for note, count in meta["notes"].items():
+        print(f"  {note}: {count}")
+    return meta["samples"]

@@ -1,0 +1,113 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from pulse_train.cli import dispatch
+from tests.support.dialogues import dialogue, write_jsonl
+from tests.support.tokenizers import make_tokenizer
+
+MARKUP = '<script>document.title = "taken"</script><img src="x.png"></pre> & </s> \x1b[2J 北京'
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    make_tokenizer("sentencepiece").save_pretrained(folder)
+    (folder / "config.json").write_text('{"model_type": "llama", "max_position_embeddings": 300}')
+    return folder
+
+
+@pytest.fixture
+def inspect(model, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        dispatch(["data", "inspect", "--model", str(model), "--data-path", *map(str, words)])
+        return capsys.readouterr().out
+
+    return run
+
+
+def tokens(length, id=5):
+    return {"input_ids": [id] * length}
+
+
+def test_the_report_has_the_figures_of_the_data(inspect, tmp_path):
+    write_jsonl(tmp_path / "a", [tokens(20), tokens(20, 6), tokens(20), tokens(1), tokens(70)])
+    write_jsonl(tmp_path / "b", [tokens(10, 7)])
+    write_jsonl(tmp_path / "v", [tokens(9), tokens(70), tokens(20, 6)])
+    flags = "--seq-length", 39, "--global-batch-size", 1, "--epochs", 2, "--json"
+    report = json.loads(inspect("a", "b", "--valid-data-path", "v", *flags))
+    expected = {"records": 6, "samples": 6, "tokens": 141, "supervised_tokens": 135, "steps": 8}
+    expected |= {"set_aside": {"no_labels": 1}, "overlong": {"split": 1}}
+    assert {key: report[key] for key in expected} == expected
+    assert report["packing_efficiency"] == 141 / 160 and report["supervised_share"] == 135 / 141
+    assert [tuple(bin.values()) for bin in report["lengths"]["histogram"]] == [
+        (1, 16, 1),
+        (17, 32, 4),
+        (33, 40, 1),
+    ]
+    assert (report["sources"]["b"]["tokens"], report["sources"]["b"]["passes"]) == (10, 2)
+    assert report["duplicates"] == {"count": 1, "examples": [{"sample": "a:3", "same_as": "a:1"}]}
+    leaks = report["valid"]["validation"]["also_in_training"]["examples"]
+    assert leaks == [{"sample": "v:2", "same_as": "a:5"}, {"sample": "v:3", "same_as": "a:2"}]
+    mixed = json.loads(inspect(1, "a", 1, "b", "--json"))
+    assert (mixed["seq_length"], mixed["sources"]["b"]["passes"]) == (300, 4)
+
+
+def test_show_marks_the_trained_tokens_and_cannot_steer_the_terminal(inspect, tmp_path):
+    write_jsonl(tmp_path / "a", [dialogue(("from user", "a\x1b[2J"), ("to user", " b"))] * 3)
+    text = inspect("a", "--show", 2)
+    assert text.count("Instructions: Be brief.</s>User: a\\x1b[2J</s>⟦Helper:  b</s>⟧\n") == 2
+    assert "\x1b" not in text and "exact duplicates: 2" in text
+
+
+@pytest.fixture
+def browser(tmp_path):
+    webdriver = pytest.importorskip("selenium.webdriver", reason="selenium is not installed")
+    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (program and driver):
+        pytest.skip("needs chromium and chromedriver on PATH (Debian: chromium-driver)")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += f" disable-component-update disable-sync user-data-dir={tmp_path / 'profile'}"
+    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    for flag in flags.split():
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+def test_the_page_shows_the_report_and_users_text_as_text_in_a_browser(inspect, tmp_path, browser):
+    records = [dialogue(("from user", MARKUP), ("to user", f"{MARKUP}\n{n}")) for n in range(4)]
+    write_jsonl(tmp_path / "<b>.jsonl", [*records, dialogue(("<i>who</i>", "a"))])
+    write_jsonl(tmp_path / "v", records[:1])
+    inspect("<b>.jsonl", "--valid-data-path", "v", "--skip-bad-records", "--html", "out/page.html")
+    browser.get((tmp_path / "out/page.html").as_uri())
+
+    def find(selector):
+        return browser.find_elements("css selector", selector)
+
+    assert browser.title.startswith("Training data") and not find("script, img, b, i, [src], link")
+    assert [cell.text for cell in find(".records, .also-in-training")] == ["5", "1", "1"]
+    assert find(".sources td")[0].text.startswith("<b>.jsonl")
+    last = find("#set-1 .sample")[3]
+    marks = last.find_elements("css selector", "mark")
+    assert not marks[0].is_displayed()
+    last.find_element("css selector", "summary").click()
+    shown = MARKUP.replace("\x1b", "\\x1b")
+    assert marks[0].is_displayed()
+    assert [mark.get_property("textContent") for mark in marks] == [f"Helper: {shown}\n3", "</s>"]
+    assert [mark.get_attribute("class") for mark in marks] == ["", "special"]
+    context = last.find_element("css selector", "pre span")
+    colours = {element.value_of_css_property("background-color") for element in (marks[0], context)}
+    assert len(colours) == 2
+    find(".set-aside summary")[0].click()
+    assert "unknown speaker '<i>who</i>'" in find(".set-aside")[0].text
+    assert max(bar.size["width"] for bar in find("#set-1 .bar")) > 100
+    browser.set_window_size(400, 800)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    assert not browser.get_log("browser")
