@@ -1,0 +1,1 @@
+"""Where metrics go besides the console and the run's own files. A tracker is one module here."""
