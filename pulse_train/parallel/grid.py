@@ -14,6 +14,7 @@ from pulse_train.errors import TrainingError, UserError
 from pulse_train.parallel.environment import Identity, identify
 from pulse_train.parallel.layout import Layout
 from pulse_train.parallel.machine import claim_device, share_cores
+from pulse_train.parallel.network import choose_interface
 from pulse_train.parallel.tensor import TensorParallel, megatron_core
 
 Value = TypeVar("Value")
@@ -59,6 +60,7 @@ def join_world(options: ProcessOptions) -> Iterator[World]:
     identity = identify()
     device = claim_device(identity)
     share_cores(identity)
+    choose_interface(identity)
     backend = options.distributed_backend or ("nccl" if device.type == "cuda" else "gloo")
     if backend == "nccl" and device.type != "cuda":
         raise UserError("--distributed-backend nccl needs a GPU, and torch sees none. Use gloo.")
