@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Train on several whole nodes, with the flags of `pulse-train train`.
+#
+#   sbatch --nodes=4 launch/many-nodes.sbatch --config run.yaml
+#
+# Submit it with pulse-train on PATH. Flags before the script's name are sbatch's, and override the
+# lines below. Ten minutes before the time limit the run saves, and the job requeues itself.
+#SBATCH --job-name=pulse-train
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --signal=USR1@600
+#SBATCH --requeue
+#SBATCH --output=%x-%j.log
+#SBATCH --open-mode=append
+set -euo pipefail
+
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit pulse-train train "$@"
+pulse-train requeue "$@"

@@ -1,0 +1,188 @@
+"""The checks that `pulse-train doctor` makes on one host.
+
+Each imports what it needs itself, so that a broken package is a finding and not a crash.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from itertools import chain
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pulse_train import __version__
+from pulse_train.config.cluster import DoctorConfig
+from pulse_train.errors import UserError
+
+Verdict = Literal["ok", "note", "skip", "FAIL"]
+Answer = tuple[Verdict, str]
+
+_PACKAGES = ("torch", "deepspeed", "megatron-core", "transformers", "tokenizers", "datasets")
+_EXTRAS = ("bitsandbytes", "tensorboard", "wandb")
+_GIB = 1 << 30
+
+
+class Finding(NamedTuple):
+    topic: str
+    verdict: Verdict
+    text: str
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict == "FAIL"
+
+
+def examine(topic: str, check: Callable[[DoctorConfig], Answer], config: DoctorConfig) -> Finding:
+    try:
+        return Finding(topic, *check(config))
+    except (UserError, OSError) as error:
+        return Finding(topic, "FAIL", str(error))
+    except Exception as error:  # A broken installation raises anything.
+        return Finding(topic, "FAIL", f"{type(error).__name__}: {error}")
+
+
+def nearest_folder(path: Path) -> Path:
+    """`path`, or the closest of its parents that exists: the doctor makes no folders."""
+    path = path.expanduser().absolute()
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
+def _versions(config: DoctorConfig) -> Answer:
+    found = {"pulse-train": __version__, "Python": platform.python_version()}
+    found |= {name: _version(name) for name in _PACKAGES}
+    return "ok", ", ".join(f"{name} {version}" for name, version in found.items())
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _imports(config: DoctorConfig) -> Answer:
+    import pulse_train.training.native  # noqa: F401
+    from pulse_train.parallel.tensor import megatron_core
+
+    megatron_core()
+    return "ok", "the trainer, DeepSpeed and megatron-core load"
+
+
+def _extras(config: DoctorConfig) -> Answer:
+    from pulse_train.training.trackers.tracker import chosen_services
+
+    chosen_services(config)
+    return "ok", ", ".join(f"{name} {_version(name)}" for name in _EXTRAS)
+
+
+def _accelerator(config: DoctorConfig) -> Answer:
+    import psutil
+    import torch
+
+    from pulse_train.parallel.machine import has_bf16
+
+    host = f"{psutil.cpu_count()} CPUs, {psutil.virtual_memory().total / _GIB:.0f} GiB of memory"
+    if torch.cuda.is_available():
+        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        bf16 = "bf16" if has_bf16(torch.device("cuda")) else "no bf16"
+        return "ok", (
+            f"{torch.cuda.device_count()} x {gpu.name}, {gpu.total_memory / _GIB:.0f} GiB, {bf16}, "
+            f"CUDA {torch.version.cuda}; {host}"
+        )
+    if shutil.which("nvidia-smi") is None:
+        return "ok", f"no GPU; {host}"
+    cause = "Check the driver and CUDA_VISIBLE_DEVICES"
+    if torch.version.cuda is None:
+        cause = "Install a CUDA build of torch"
+    return "note", f"nvidia-smi is here, but torch sees no GPU. {cause}. {host}"
+
+
+def _compiler(config: DoctorConfig) -> Answer:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    use = "Only compiled kernels need one."
+    if shutil.which(compiler[0]) is None:
+        return "note", f"{compiler[0]} is not on PATH. {use}"
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.cpp")
+        source.write_text("#include <optional>\nint main() { return 0; }\n")
+        build = [*compiler, "-std=c++17", str(source), "-o", str(source.with_suffix(""))]
+        if subprocess.run(build, capture_output=True).returncode:
+            return "note", f"{compiler[0]} cannot build a C++17 program. {use}"
+    version = subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
+    return "ok", version.partition("\n")[0]
+
+
+def _model(config: DoctorConfig) -> Answer:
+    from pulse_train.model.origin import find_origin
+
+    if config.model is None and not config.from_scratch:
+        return "skip", "needs --model"
+    origin = find_origin(config)
+    origin.seq_length()
+    architecture, tokenizer = origin.architecture, origin.tokenizer
+    return "ok", (
+        f"{architecture.family}, {architecture.layers} layers, weights {origin.fingerprint()[:8]}; "
+        f"{tokenizer.size:,} tokens, tokenizer {tokenizer.fingerprint[:8]}"
+    )
+
+
+def _data(config: DoctorConfig) -> Answer:
+    from pulse_train.data.sources import testing_sets, training_sources, validation_sets
+
+    if not (config.data_path or config.train_datasets):
+        return "skip", "needs --data-path"
+    held_out = chain(*validation_sets(config).values(), *testing_sets(config).values())
+    paths: list[Path] = []
+    for source in chain(training_sources(config), held_out):
+        paths += [part for file in source.files for part in file.parts()]
+        if source.prepared:
+            paths += sorted(filter(Path.is_file, Path(source.prepared).expanduser().rglob("*")))
+    # Sizes and first bytes tell copies apart without reading a corpus.
+    digest, size = hashlib.sha256(), 0
+    for path in paths:
+        size += path.stat().st_size
+        with path.open("rb") as file:
+            digest.update(f"{size} ".encode() + file.read(1 << 16))
+    return "ok", f"files: {len(paths):,}, bytes: {size:,}, digest {digest.hexdigest()[:8]}"
+
+
+def _cache(config: DoctorConfig) -> Answer:
+    from pulse_train.data.cache import cache_folder
+
+    return _writable(cache_folder(config), "--data-cache-path")
+
+
+def _save(config: DoctorConfig) -> Answer:
+    if config.save is None:
+        return "skip", "needs --save"
+    return _writable(Path(config.save), "--save")
+
+
+def _writable(path: Path, flag: str) -> Answer:
+    folder = nearest_folder(path)
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(b"probe")
+    except OSError as error:
+        return "FAIL", f"{path} cannot be written to: {error.strerror}. Give another {flag}."
+    return "ok", f"{path} can be written to, {shutil.disk_usage(folder).free / _GIB:.0f} GiB free"
+
+
+#: The first two run before the ranks meet, which takes torch.
+CHECKS = {
+    "versions": _versions,
+    "imports": _imports,
+    "extras": _extras,
+    "accelerator": _accelerator,
+    "compiler": _compiler,
+    "model": _model,
+    "data": _data,
+    "cache": _cache,
+    "save": _save,
+}

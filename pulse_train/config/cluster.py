@@ -1,0 +1,28 @@
+"""The configs of the commands that serve a job on a cluster. They take the flags of `train`."""
+
+from dataclasses import dataclass
+
+from pulse_train.config.runs import TrainConfig
+
+
+@dataclass(kw_only=True)
+class DoctorConfig(TrainConfig):
+    """Check the installation, the hosts and a run's paths, without training.
+
+    It takes the flags of `train`, and needs none. Under a launcher it checks every host.
+
+    example:
+      launch/hostfile.sh hostfile doctor --config run.yaml
+    """
+
+    def check(self) -> None:
+        if self.model is not None or self.from_scratch:
+            super().check()
+
+
+@dataclass(kw_only=True)
+class RequeueConfig(TrainConfig):
+    """Requeue this SLURM job if its run stopped for lack of time.
+
+    The scripts in launch/ call it after `train`, with the same flags. It reads only --save.
+    """

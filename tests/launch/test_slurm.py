@@ -1,0 +1,122 @@
+"""The batch scripts in launch/, on real SLURM daemons."""
+
+import json
+import os
+
+import pytest
+
+from pulse_train import UserError
+from pulse_train.cli import dispatch
+from tests.launch.hosts import LAUNCH, steps_taken, wait_for
+from tests.launch.slurm import Cluster
+from tests.support.models import make_model
+from tests.support.runs import assert_same_run, column, flags, run
+
+
+@pytest.fixture(scope="module")
+def cluster(hosts):
+    return Cluster(hosts)
+
+
+@pytest.fixture
+def submit(cluster, workplace):
+    """Submits a script with `tasks` on each node, and cancels the job after the test."""
+    jobs = []
+
+    def submit(script, tasks=None, **changes):
+        folder, settings = workplace
+        # SLURM itself cannot open a log in a folder with % or a backslash in its name.
+        home = folder.parent / 'it\'s "home"'
+        home.mkdir()
+        paths = {
+            "model": folder / settings["model"],
+            "data_path": folder / settings["data_path"][0],
+        }
+        fewer = [f"--ntasks-per-node={tasks}"] if tasks else []
+        words = [*fewer, LAUNCH / script, *flags(settings | paths | changes)]
+        jobs.append(cluster.submit(*words, cwd=home))
+        return jobs[-1]
+
+    yield submit
+    for job in jobs:
+        cluster.run("scancel", "--quiet", job.number)
+
+
+def record(save):
+    return json.loads((save / "run.json").read_text())
+
+
+def test_near_the_time_limit_two_nodes_save_requeue_and_finish_as_if_unbroken(
+    cluster, submit, workplace, tiny, tmp_path
+):
+    save, steps = workplace[1]["save"], 80
+    job = submit("many-nodes.sbatch", tasks=1, train_iters=steps)
+    job.wait_for(lambda: steps_taken(save) > 0)
+    # The run stands still until SLURM next looks at the clock. It then sends SIGCONT, and the
+    # signal that the script has asked for.
+    ranks = [host.ranks() for host in cluster.hosts]
+    for (rank,) in ranks:
+        rank.suspend()
+    job.set_time_limit(9)
+    expected = run(tmp_path / "unbroken", tiny, ranks=2, train_iters=steps)
+    job.wait_for(lambda: job["Restarts"] == "1")
+    job.set_time_limit(60)
+
+    assert job.outcome() == ("COMPLETED", 1), job.log()
+    first, second = (start["iteration"] for start in record(save)["starts"])
+    assert first == 0 < second < steps
+    assert f"Stopped after step {second} (SIGUSR1)" in job.log()
+    assert_same_run(save, expected, tolerance=0)
+
+
+def test_a_job_that_finishes_is_not_requeued(submit, workplace, unbroken):
+    job = submit("one-node.sbatch", tasks=2)
+    assert job.outcome() == ("COMPLETED", 0), job.log()
+    assert_same_run(workplace[1]["save"], unbroken, tolerance=0)
+
+
+def test_scancel_saves_the_last_step_and_does_not_requeue(cluster, submit, workplace):
+    save = workplace[1]["save"]
+    job = submit("one-node.sbatch", tasks=2, train_iters=10**6)
+    job.wait_for(lambda: steps_taken(save) > 0)
+    cluster.run("scancel", job.number)
+    assert job.outcome() == ("CANCELLED", 0), job.log()
+    wait_for(lambda: not any(host.ranks() for host in cluster.hosts), job.log)
+    assert record(save)["status"] == "stopped", job.log()
+    assert os.listdir(save / "checkpoints") == [f"iter_{column(save, 'iteration')[-1]:07d}"]
+
+
+def test_a_failure_is_not_requeued_though_an_earlier_stop_is_on_record(submit, workplace):
+    save = workplace[1]["save"]
+    save.mkdir()
+    (save / "run.json").write_text('{"status": "stopped", "reason": "SIGUSR1", "iteration": 1}')
+    job = submit("one-node.sbatch", lr="fast")
+    assert job.outcome() == ("FAILED", 0)
+    assert "--lr takes a number, not 'fast'" in job.log()
+
+
+def test_the_qlora_script_trains_adapters_over_a_quantized_base(submit, workplace, tiny, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    model = make_model(tmp_path / "model", hidden_size=64, intermediate_size=128, head_dim=32)
+    changes = {"model": str(model), "lora_rank": 4}
+    job = submit("qlora.sbatch", **changes)
+    expected = run(tmp_path / "direct", tiny, quantize="nf4", **changes)
+    assert job.outcome() == ("COMPLETED", 0), job.log()
+    save = workplace[1]["save"]
+    assert json.loads((save / "model/adapter_config.json").read_text())["r"] == 4
+    assert_same_run(save, expected)
+
+
+@pytest.mark.parametrize("reason", ["SIGTERM", "SIGINT", "EXIT_INTERVAL", "LAUNCHER_GONE"])
+def test_requeue_leaves_a_run_that_did_not_stop_for_time(tmp_path, monkeypatch, capsys, reason):
+    (tmp_path / "run.json").write_text(json.dumps({"status": "stopped", "reason": reason}))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    dispatch(["requeue", "--model", "any", "--save", str(tmp_path)])
+    assert capsys.readouterr().out == ""
+
+
+def test_requeue_outside_a_job_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with pytest.raises(UserError, match="SLURM_JOB_ID is not set"):
+        dispatch(["requeue", "--model", "any", "--save", str(tmp_path)])
