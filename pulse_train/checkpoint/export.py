@@ -12,8 +12,11 @@ import torch
 from pulse_train.checkpoint.files import Entry, publish, safetensors_chunks, write_file
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.errors import TrainingError
-from pulse_train.model.placement import Part, whole
-from pulse_train.model.weights import DTYPES, Source
+from pulse_train.model import peft_folder
+from pulse_train.model.ends import EMBEDDING, HEAD
+from pulse_train.model.lora import peft_name
+from pulse_train.model.placement import Part, Source, whole
+from pulse_train.model.weights import DTYPES
 
 SHARD_BYTES = 5 * 10**9
 
@@ -23,7 +26,23 @@ def export_checkpoint(checkpoint: Checkpoint, output: Path, dtype: str | None = 
     chosen = checkpoint.manifest["export_dtypes"]
     dtypes = {name: DTYPES[dtype or chosen[name]] for name in checkpoint.shapes}
     entries = entries_of(checkpoint.tensors(), checkpoint.shapes, dtypes)
-    write_folder(output, model_files(entries, checkpoint.companions()))
+    companions = checkpoint.companions()
+    if peft_folder.CONFIG in companions:
+        weights = _as_adapter(entries, checkpoint.manifest["tied"])
+        write_folder(output, {**companions, "adapter_model.safetensors": weights})
+    else:
+        write_folder(output, model_files(entries, companions))
+
+
+def _as_adapter(entries: list[Entry], tied: bool) -> list[Entry]:
+    """PEFT's names. It keeps a copy of a tied table for each of the two modules."""
+    if tied:
+        entries = entries + [e._replace(name=HEAD) for e in entries if e.name == EMBEDDING]
+    wrapped = any(entry.name.startswith("lm_head.lora_") for entry in entries)
+    names = {HEAD: "lm_head.base_layer.weight"} if wrapped else {}
+    return [
+        e._replace(name=peft_folder.PREFIX + peft_name(names.get(e.name, e.name))) for e in entries
+    ]
 
 
 def entries_of(

@@ -64,7 +64,7 @@ def _load(origin: Origin) -> Any:
     logging.disable_progress_bar()
     device, architecture = claim_device(Identity()), origin.architecture
     dtype = torch.bfloat16 if has_bf16(device) else torch.float32
-    weights = origin.weights
+    weights = origin.merged
     state = {
         part.name: weights.read(part).to(dtype) for part, _ in tensors_of(Blueprint(architecture))
     }

@@ -1,22 +1,59 @@
 """`pulse-train export`."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from pulse_train.checkpoint.adapter import export_merged
 from pulse_train.checkpoint.export import export_checkpoint
 from pulse_train.checkpoint.shelf import checkpoints_in, newest_whole
+from pulse_train.config.runs import RunOptions
 from pulse_train.config.tools import ExportConfig
 from pulse_train.errors import UserError
+from pulse_train.model import peft_folder
+from pulse_train.model.origin import find_origin
 
 
 def export(config: ExportConfig) -> None:
-    folders = checkpoints_in(Path(config.checkpoint).expanduser())
-    if not folders:
+    path = Path(config.checkpoint).expanduser().resolve()
+    if config.merge and (path / peft_folder.CONFIG).exists():
+        _merge(path, config, output := _new_folder(config, path.with_name(f"{path.name}_merged")))
+        print(f"The merged model is in {output}")
+        return
+    if not (folders := checkpoints_in(path)):
         raise UserError(f"{config.checkpoint} holds no checkpoint. Give one, or a run directory.")
     checkpoint = newest_whole(folders)
-    shelf = checkpoint.folder.resolve().parent
+    shelf = checkpoint.folder.parent
     run = shelf.parent if shelf.name == "checkpoints" else shelf
-    output = Path(config.output or run / f"model_{checkpoint.iteration:07d}").expanduser().resolve()
+    output = _new_folder(
+        config, run / f"model_{checkpoint.iteration:07d}{'_merged' * config.merge}"
+    )
+    if not config.merge:
+        export_checkpoint(checkpoint, output, config.export_dtype)
+    elif checkpoint.manifest["identity"]["adapter"] is None:
+        raise UserError(f"--merge: {checkpoint.folder} holds a whole model. Leave the flag out.")
+    else:
+        with TemporaryDirectory() as scratch:
+            export_checkpoint(checkpoint, Path(scratch, "adapter"))
+            _merge(Path(scratch, "adapter"), config, output)
+    print(f"The model of step {checkpoint.iteration} is in {output}")
+
+
+def _new_folder(config: ExportConfig, default: Path) -> Path:
+    output = Path(config.output or default).expanduser().resolve()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"{output} exists and is not empty. Name a new folder with --output.")
-    export_checkpoint(checkpoint, output, config.export_dtype)
-    print(f"The model of step {checkpoint.iteration} is in {output}")
+    return output
+
+
+def _merge(adapter: Path, config: ExportConfig, output: Path) -> None:
+    if config.model:
+        origin = find_origin(RunOptions(model=config.model, adapter=str(adapter)))
+    else:
+        origin = find_origin(RunOptions(model=str(adapter)))
+    assert origin.adapter is not None
+    if origin.adapter.note.get("base_fingerprint") not in (None, origin.fingerprint()):
+        raise UserError(
+            f"{origin.base_name} does not hold the weights that this adapter was trained on. "
+            "Name those with --model."
+        )
+    export_merged(origin, output, config.export_dtype)

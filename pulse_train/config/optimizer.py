@@ -43,6 +43,10 @@ class OptimizerOptions(Options):
     clip_grad: float = option(1.0, "the largest gradient norm, or 0 for no clipping", minimum=0)
     attention_dropout: float = option(0.0, "on attention weights", minimum=0, below=1)
     hidden_dropout: float = option(0.0, "on what attention and MLP add", minimum=0, below=1)
+    neftune_noise_alpha: float = option(0.0, "NEFTune's noise on the embeddings", minimum=0)
+    router_aux_loss_coef: float = option(
+        0.0, "the weight of the loss that balances Mixtral's experts", minimum=0
+    )
 
     def check(self) -> None:
         super().check()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pulse_train.config.adapter import BaseOptions, LoraOptions
 from pulse_train.config.data import DataOptions
 from pulse_train.config.megatron import IdleOptions, ShapeOptions, SynonymOptions
 from pulse_train.config.model import ModelOptions
@@ -13,13 +14,14 @@ from pulse_train.errors import UserError
 
 
 @dataclass(kw_only=True)
-class RunOptions(ModelOptions, DataOptions, ProcessOptions, ShapeOptions):
+class RunOptions(ModelOptions, DataOptions, ProcessOptions, BaseOptions, ShapeOptions):
     """What training and evaluation have in common."""
 
 
 @dataclass(kw_only=True)
 class TrainConfig(
     RunOptions,
+    LoraOptions,
     OptimizerOptions,
     EngineOptions,
     CheckpointOptions,

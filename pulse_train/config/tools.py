@@ -31,11 +31,16 @@ class ExportConfig(Options):
     """
 
     checkpoint: str = option(
-        REQUIRED, "a checkpoint, or a run directory for its newest", "CHECKPOINT", positional=True
+        REQUIRED,
+        "a checkpoint, a run directory for its newest, or an adapter",
+        "CHECKPOINT",
+        positional=True,
     )
     output: str | None = option(
         None, "the folder to make (default: model_ITERATION in the run directory)", "DIR"
     )
+    merge: bool = option(False, "merge a LoRA adapter into its base, giving a whole model")
+    model: str | None = option(None, "for --merge: the base, if it has moved", "DIR_OR_HUB_ID")
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = option(
         None, "the type of the weights (default: as the run would export)", aliases=("dtype",)
     )

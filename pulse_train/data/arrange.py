@@ -5,6 +5,7 @@ No arrangement changes the step's loss or gradient.
 
 import heapq
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -71,7 +72,11 @@ class Arranger:
         for run, pack in zip(runs, packs.tolist(), strict=True):
             tightest[pack] += run
         # Shorter runs spread more evenly but repeat their prefix, so try several lengths.
-        limits = np.geomspace(self.capacity, max(sizes.sum() / count, 1), 8)
+        limits = np.geomspace(self.capacity, max(sizes.sum() / count, 1), 6).tolist()
+        # And the shortest that needs no more runs than there are micro-batches.
+        limits.append(
+            bisect_left(range(self.capacity), True, key=lambda n: len(step.runs(n)) <= count)
+        )
         cuts = {tuple(step.runs(limit)): None for limit in limits}
         even = filter(None, (self._spread(step, cut, count) for cut in cuts))
         best = min([*even, tightest], key=lambda groups: self._duration(step, groups))

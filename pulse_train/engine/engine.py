@@ -14,8 +14,7 @@ from pulse_train.engine.internals import deepspeed
 from pulse_train.engine.modules import Job, Stage, Whole
 from pulse_train.engine.mpu import Mpu
 from pulse_train.engine.optimizer import clip_gradients, make_optimizer
-from pulse_train.model.placement import Part, placement_of
-from pulse_train.model.weights import Source, fill
+from pulse_train.model.placement import Part, Source, placement_of
 from pulse_train.parallel.grid import Grid
 
 #: The fp32 tensors that there are for each trained weight.
@@ -97,12 +96,12 @@ class Engine:
 
     def load_frozen(self, source: Source) -> None:
         for parameter in self._frozen:
-            fill(*internals.held_values(parameter), placement_of(parameter), source)
+            placement_of(parameter).fill(*internals.held_values(parameter), source)
 
     def load(self, kind: str, source: Source) -> None:
         """Read this rank's share of the trained weights, or of one of Adam's moments."""
         for parameter, start, values in self._shares(kind):
-            fill(values, start, placement_of(parameter), source)
+            placement_of(parameter).fill(values, start, source)
         if kind == "weight":
             internals.refresh_weights(self._engine)
 

@@ -7,6 +7,7 @@ Other modules take `deepspeed` from here, so that it is imported in the right wa
 import io
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
@@ -36,7 +37,10 @@ def attached(device: torch.device, timeout: timedelta) -> Iterator[None]:
     os.environ["LOCAL_RANK"] = str(device.index) if device.type == "cuda" else before or "0"
     deepspeed.init_distributed(torch.distributed.get_backend(), timeout=timeout)
     try:
-        yield
+        with warnings.catch_warnings():
+            # It calls torch's collectives by their older names.
+            warnings.filterwarnings("ignore", "`torch.distributed.*deprecated", FutureWarning)
+            yield
     finally:
         deepspeed.comm.comm.cdb = None
         deepspeed.utils.groups.mpu = deepspeed.utils.groups._WORLD_GROUP = None
@@ -70,6 +74,11 @@ def tied_gradient(table: Any) -> Any:
 
 def count_on_other_stage(table: Any) -> None:
     table.ds_pipe_replicated = True
+
+
+def full_shape(parameter: Tensor) -> torch.Size:
+    """ZeRO 3 leaves a parameter itself empty."""
+    return getattr(parameter, "ds_shape", parameter.shape)
 
 
 def held_values(parameter: Any) -> tuple[Tensor, int]:

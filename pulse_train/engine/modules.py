@@ -4,11 +4,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pulse_train.engine import internals
 from pulse_train.engine.internals import deepspeed
 from pulse_train.model.llama import Llama
+from pulse_train.model.placement import Placement
 from pulse_train.parallel.grid import Grid
 
 #: One micro-batch on this rank. It takes the hidden states of the stage before, if there is one,
@@ -44,13 +46,26 @@ class Stage(deepspeed.PipelineModule):
                 layers, topology=topology, partition_method="uniform", dynamic_shape=True
             )
         self.jobs: deque[Job] = deque()
+        # ZeRO takes the norm of each optimizer group across the stages, so every stage needs both
+        # groups; and the first stage's output needs a gradient even if nothing in it trains.
+        held = {parameter.ndim for parameter in model.parameters() if parameter.requires_grad}
+        blanks = [(1,) * dimensions for dimensions in {1, 2} - held]
+        self.anchors = nn.ParameterList(_anchor(shape, model) for shape in blanks)
         self._tied_table, self._ends, self._first = model.tied_table, grid.ends_group, model.first
         if model.last and (table := model.tied_table()) is not None:
             internals.count_on_other_stage(table)
 
     def forward(self, received: Tensor) -> Tensor:
-        return self.jobs.popleft()(None if self._first else received)
+        result = self.jobs.popleft()(None if self._first else received)
+        return result + 0 * sum(map(Tensor.sum, self.anchors)) if self.anchors else result
 
     def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:
         table = self._tied_table()
         return [] if table is None else [(internals.tied_gradient(table), self._ends)]
+
+
+def _anchor(shape: tuple[int, ...], model: Llama) -> nn.Parameter:
+    """A parameter that stays zero, and that is no part of any tensor of the model."""
+    anchor = nn.Parameter(torch.zeros(shape, dtype=model.plan.dtype, device=model.plan.device))
+    vars(anchor)["placement"] = Placement((), owner=False)
+    return anchor

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pulse_train.config.optimizer import OptimizerOptions
+from pulse_train.engine.internals import full_shape
 from pulse_train.errors import UserError
 from pulse_train.model.placement import placement_of
 
@@ -33,7 +34,7 @@ def make_optimizer(
     """Weight decay spares the vectors: norms and biases."""
     groups = []
     for dimensions, decay in ((2, options.weight_decay), (1, 0.0)):
-        if members := [p for p in parameters if len(placement_of(p).shape) == dimensions]:
+        if members := [p for p in parameters if len(full_shape(p)) == dimensions]:
             groups.append({"params": members, "weight_decay": decay})
     betas = (options.adam_beta1, options.adam_beta2)
     return optimizer_class(options)(groups, lr=options.lr, betas=betas, eps=options.adam_eps)

@@ -19,6 +19,9 @@ class Traits(NamedTuple):
     qk_norm: bool = False
     #: The sliding window of each layer, if any layer has one.
     windows: tuple[int | None, ...] = ()
+    #: The experts that stand in for each MLP, and how many of them a token chooses.
+    experts: int = 0
+    chosen: int = 1
 
 
 def _one_window(config: Any) -> tuple[int | None, ...]:
@@ -33,6 +36,9 @@ def _window_by_layer(config: Any) -> tuple[int | None, ...]:
 FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "llama": lambda c: Traits(c.attention_bias, c.attention_bias, c.mlp_bias),
     "mistral": lambda c: Traits(windows=_one_window(c)),
+    "mixtral": lambda c: Traits(
+        windows=_one_window(c), experts=c.num_local_experts, chosen=c.num_experts_per_tok
+    ),
     "qwen2": lambda c: Traits(qkv_bias=True, windows=_window_by_layer(c)),
     "qwen3": lambda c: Traits(
         c.attention_bias, c.attention_bias, qk_norm=True, windows=_window_by_layer(c)
@@ -84,7 +90,7 @@ class Architecture:
     @property
     def cost(self) -> Cost:
         attention = self.hidden * self.head_dim * 2 * (self.heads + self.kv_heads)
-        mlp = 3 * self.hidden * self.intermediate
+        mlp = 3 * self.hidden * self.intermediate * self.traits.chosen
         return Cost(
             token=2 * self.layers * (attention + mlp),
             pair=4 * self.layers * self.heads * self.head_dim,

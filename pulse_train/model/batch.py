@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -38,15 +38,26 @@ class Batch:
     labels: Tensor | None
     #: `[L]`, the weight of each label. Without them the model gives each label's loss.
     label_counts: Tensor | None
+    #: `[T]`, how many samples each token stands for; 0 for filling.
+    copies: Tensor
     #: Names the step, micro-batch and data rank. All noise follows from it, so none has state.
-    seed: str = ""
+    seed: str
+    #: The tokens of each sample, and a seed that is the same wherever the sample is computed.
+    samples: list[tuple[int, str]]
+    #: The model's own notes: the balancing loss of each router so far.
+    imbalances: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, arranged: MicroBatch, rotary: Rotary, device: torch.device, seed: str) -> "Batch":
+    def of(
+        cls, arranged: MicroBatch, rotary: Rotary, device: torch.device, step: str, place: str = ""
+    ) -> "Batch":
+        """`step` names the seed and the step; `place`, the data rank and the micro-batch."""
+
         def move(values: np.ndarray) -> Tensor:
             return to_device(torch.from_numpy(values), device)
 
         counts = np.bincount(arranged.uses, minlength=len(arranged.labels)).astype(np.float32)
+        segments = np.split(arranged.tokens, arranged.edges[1:-1])
         return cls(
             move(arranged.tokens),
             *rotary(move(arranged.positions)),
@@ -54,7 +65,9 @@ class Batch:
             move(arranged.label_rows),
             move(arranged.labels),
             move(counts),
-            seed,
+            move(arranged.copies.astype(np.float32)),
+            f"{step} {place}",
+            [(len(ids), f"{step} {zlib.crc32(ids.tobytes())}") for ids in segments],
         )
 
     @contextmanager
@@ -70,6 +83,17 @@ class Batch:
             yield
         finally:
             generator.set_state(state)
+
+    def embedding_noise(self, width: int, alpha: float) -> Tensor:
+        """NEFTune's noise `[T, width]`: uniform within `alpha / sqrt(tokens * width)` by sample."""
+        generator, noise = torch.Generator(self.tokens.device), []
+        for length, seed in self.samples:
+            generator.manual_seed(zlib.crc32(seed.encode()))
+            bound = alpha / (length * width) ** 0.5
+            noise.append(
+                self.cos.new_empty(length, width).uniform_(-bound, bound, generator=generator)
+            )
+        return torch.cat(noise)
 
     def dropout(self, values: Tensor, rate: float, site: str) -> Tensor:
         if not rate:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pulse_train.model.architecture import Architecture
 from pulse_train.model.batch import Batch
 from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.experts import Experts
 from pulse_train.model.kernels.elementwise import rms_norm, rotate, swiglu
 from pulse_train.model.linear import ColumnLinear, Copies, Output, RowLinear
 from pulse_train.parallel.tensor import TensorParallel, share_of
@@ -56,12 +57,8 @@ class Attention(nn.Module):
     def __init__(self, plan: Blueprint, name: str, window: int | None) -> None:
         super().__init__()
         shape, traits = plan.architecture, plan.architecture.traits
-        self.name, self.tp, self.window, self.dropout = (
-            name,
-            plan.tp,
-            window,
-            plan.attention_dropout,
-        )
+        self.name, self.tp = name, plan.tp
+        self.window, self.dropout = window, plan.attention_dropout
         self.heads, self.head_dim = heads_of(shape, plan.tp), shape.head_dim
 
         def output(letter: str, count: int, mine: range) -> Output:
@@ -80,7 +77,7 @@ class Attention(nn.Module):
         self.qkv = nn.ModuleList(projections)
         self.q_norm = RMSNorm(plan, f"{name}.q_norm", per_head=True) if traits.qk_norm else None
         self.k_norm = RMSNorm(plan, f"{name}.k_norm", per_head=True) if traits.qk_norm else None
-        self.out = RowLinear(plan, f"{name}.o_proj", q.width, q.share, traits.output_bias)
+        self.out = RowLinear(plan, [f"{name}.o_proj"], q.width, q.share, traits.output_bias)
 
     def forward(self, hidden: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
         """`[T, H]` to `[T, H]`, or to just the given `rows` of that."""
@@ -103,10 +100,10 @@ class MLP(nn.Module):
     def __init__(self, plan: Blueprint, name: str) -> None:
         super().__init__()
         width, bias = plan.architecture.intermediate, plan.architecture.traits.mlp_bias
-        self.tp, share = plan.tp, plan.tp.share(width)
+        self.tp, share = plan.tp, plan.intermediate_share
         outputs = [Output(f"{name}.{part}_proj", width, share) for part in ("gate", "up")]
         self.gate_up = ColumnLinear(plan, outputs, bias)
-        self.down = RowLinear(plan, f"{name}.down_proj", width, share, bias)
+        self.down = RowLinear(plan, [f"{name}.down_proj"], width, share, bias)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self.down(swiglu(self.gate_up(self.tp.enter(hidden), batch)), batch)
@@ -119,7 +116,10 @@ class Block(nn.Module):
         self.attention_norm = RMSNorm(plan, f"{name}.input_layernorm")
         self.attention = Attention(plan, f"{name}.self_attn", plan.architecture.window(number))
         self.mlp_norm = RMSNorm(plan, f"{name}.post_attention_layernorm")
-        self.mlp = MLP(plan, f"{name}.mlp")
+        mixture = plan.architecture.traits.experts
+        self.mlp = (
+            Experts(plan, f"{name}.block_sparse_moe") if mixture else MLP(plan, f"{name}.mlp")
+        )
         self.narrows = number == plan.architecture.layers - 1 and plan.narrows_early
         self.dropout = plan.hidden_dropout
         # Ranks that hold the same tokens must drop the same values.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -26,16 +27,23 @@ class Embedding(nn.Module):
     def __init__(self, plan: Blueprint) -> None:
         super().__init__()
         self.tp, self.share = plan.tp, plan.tp.share(plan.architecture.vocabulary)
-        self.weight = _table(plan, EMBEDDING)
+        self.weight, self.neftune_alpha = _table(plan, EMBEDDING), plan.neftune_alpha
         # As in transformers, looking up the config's pad token gives its row no gradient.
         pad = plan.architecture.config.pad_token_id
         self.pad = pad - self.share.start if pad in self.share else None
 
     def forward(self, _: Tensor | None, batch: Batch) -> Tensor:
         """The batch's tokens as `[T, H]`."""
+        hidden = self._look_up(batch.tokens)
+        if not (self.neftune_alpha and self.training):
+            return hidden
+        noise = batch.embedding_noise(hidden.shape[1], self.neftune_alpha).to(hidden.dtype)
+        return hidden + (noise.chunk(self.tp.size)[self.tp.rank] if self.tp.sequence else noise)
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
         if self.tp.size == 1:
-            return F.embedding(batch.tokens, self.weight, self.pad)
-        rows = batch.tokens - self.share.start
+            return F.embedding(tokens, self.weight, self.pad)
+        rows = tokens - self.share.start
         held = rows.clamp(0, len(self.share) - 1)
         return self.tp.leave(F.embedding(held, self.weight, self.pad) * (held == rows)[:, None])
 
@@ -51,6 +59,14 @@ class Head(nn.Module):
             self.weight = _table(plan, HEAD)
         else:
             self.weight = embedding.weight if embedding else _table(plan, EMBEDDING, owner=False)
+        self.lora = plan.lora if plan.lora and plan.lora.stem("lm_head") else None
+        if self.lora:
+            rank = self.lora.rank
+            box = (plan.tp.share(shape.vocabulary), range(rank))
+            self.lora_a = plan.replicated("lm_head.lora_A.weight", rank, shape.hidden)
+            self.lora_b = plan.parameter(
+                Part("lm_head.lora_B.weight", (shape.vocabulary, rank), box)
+            )
 
     def forward(self, hidden: Tensor, batch: Batch) -> Any:
         """The summed loss with the losses `[L]`; see `Batch` for the other two results.
@@ -60,10 +76,16 @@ class Head(nn.Module):
         hidden = self.tp.enter(self.norm(hidden))
         if batch.label_rows is not None and not self.narrowed:
             hidden = hidden.index_select(0, batch.label_rows)
+        weight: Tensor = self.weight
+        if self.lora:
+            # The adapter as further columns of one product, which the fused loss can take.
+            seen = batch.dropout(hidden, self.lora.dropout * self.training, HEAD)
+            narrow = linear(seen, self.tp.sum_gradient(self.lora_a)) * self.lora.scale
+            hidden, weight = torch.cat([hidden, narrow], 1), torch.cat([weight, self.lora_b], 1)
         if batch.labels is None:
-            return linear(hidden, self.weight)
+            return linear(hidden, weight)
         first = self.tp.share(self.vocabulary).start
         targets = Targets(batch.labels - first, self.vocabulary, self.tp)
         if batch.label_counts is None:
-            return token_losses(hidden, self.weight, targets)
-        return summed_loss(hidden, self.weight, targets, batch.label_counts)
+            return token_losses(hidden, weight, targets)
+        return summed_loss(hidden, weight, targets, batch.label_counts)

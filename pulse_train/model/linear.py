@@ -1,14 +1,20 @@
-"""Linear layers that fuse several of Hugging Face's, and are split by columns or by rows."""
+"""Linear layers that fuse several of Hugging Face's, and are split by columns or by rows.
+
+A layer may be a stack of experts, which takes its rows sorted by expert with their `counts`. It
+holds its own LoRA factors, so that an adapter is split as its layer is.
+"""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from pulse_train.model.batch import Batch
 from pulse_train.model.blueprint import Blueprint
-from pulse_train.model.kernels.matmul import linear
-from pulse_train.model.placement import Part
+from pulse_train.model.kernels.matmul import grouped_linear, linear
+from pulse_train.model.placement import Part, placement_of, whole
 
 
 class Output(NamedTuple):
@@ -27,26 +33,114 @@ class Copies(NamedTuple):
     owner: bool
 
 
-class ColumnLinear(nn.Module):
+class _Linear(nn.Module):
+    lora_a: nn.Parameter | None
+    lora_b: nn.Parameter | None
+
+    def __init__(self, plan: Blueprint, parts: list[Part], owner: bool, quantize: bool) -> None:
+        super().__init__()
+        self.tp, self.lora, self.site = plan.tp, plan.lora, parts[0].name
+        self.weight = plan.parameter(*parts, owner=owner, quantize=quantize)
+        self.lora_a = self.lora_b = None
+
+    def _multiply(
+        self, inputs: Tensor, weight: Tensor, bias: Tensor | None, counts: list[int] | None
+    ) -> Tensor:
+        if counts is None and weight.is_floating_point():
+            return linear(inputs, weight, bias)
+        counts = counts or [len(inputs)]
+        matrix = partial(placement_of(self.weight).matrix, groups=len(counts), dtype=inputs.dtype)
+        outputs = grouped_linear(inputs, weight, counts, matrix)
+        return outputs if bias is None else outputs.add_(bias)
+
+    def _add_adapter(
+        self,
+        outputs: Tensor,
+        inputs: Tensor,
+        a: Tensor,
+        b: Tensor,
+        batch: Batch,
+        counts: list[int] | None,
+    ) -> Tensor:
+        """Add `inputs @ a.T @ b.T`, scaled. Experts' factors are stacked as PEFT stacks them."""
+        assert self.lora is not None
+        rank, rate = self.lora.rank, self.lora.dropout * self.training
+        if counts is not None:
+            inputs = batch.dropout(inputs, rate, self.site)
+            pairs = zip(a.split(rank), b.unflatten(1, (rank, -1)).unbind(2), strict=True)
+            each = [
+                rows @ a.T @ b.T for rows, (a, b) in zip(inputs.split(counts), pairs, strict=True)
+            ]
+            return outputs.add_(torch.cat(each), alpha=self.lora.scale)
+        if rate:
+            masked = (
+                batch.dropout(inputs, rate, f"{self.site} {n}") for n in range(len(a) // rank)
+            )
+            narrow = torch.cat(list(map(linear, masked, a.split(rank))), 1)
+        else:
+            narrow = linear(inputs, a)
+        return outputs.addmm_(narrow, (b * self.lora.scale).T)
+
+
+class ColumnLinear(_Linear):
     """From all of the hidden size `[T, H]` to this rank's part of each output, side by side."""
 
     def __init__(
-        self, plan: Blueprint, outputs: Sequence[Output], bias: bool, copies: Copies | None = None
+        self,
+        plan: Blueprint,
+        outputs: Sequence[Output],
+        bias: bool,
+        copies: Copies | None = None,
+        experts: str | None = None,
+        quantize: bool = True,
     ) -> None:
-        super().__init__()
-        self.tp, self.copies = plan.tp, copies
+        """With `experts`, PEFT's name for the stack, `outputs` are those of each expert in turn."""
         hidden, owner = plan.architecture.hidden, copies is None or copies.owner
         weights = [
             Part(f"{name}.weight", (width, hidden), (share, range(hidden)))
             for name, width, share in outputs
         ]
+        super().__init__(plan, weights, owner, quantize)
+        self.copies = copies
         biases = [Part(f"{name}.bias", (width,), (share,)) for name, width, share in outputs]
-        self.weight = plan.parameter(*weights, owner=owner)
         self.bias = plan.parameter(*biases, owner=owner) if bias else None
+        if plan.lora is None:
+            return
+        if experts is None:
+            rank, stems = plan.lora.rank, [plan.lora.stem(output.name) for output in outputs]
+            adapted = [
+                output._replace(name=s) for s, output in zip(stems, outputs, strict=True) if s
+            ]
+            self._widths = [(len(o.share), bool(s)) for s, o in zip(stems, outputs, strict=True)]
+        else:
+            rank, stem = plan.lora.rank * plan.architecture.traits.experts, plan.lora.stem(experts)
+            _, width, gate = outputs[0]
+            up = range(width + gate.start, width + gate.stop)
+            adapted = [Output(stem, 2 * width, share) for share in (gate, up)] if stem else []
+        if adapted:
+            names, shape = dict.fromkeys(output.name for output in adapted), (rank, hidden)
+            a = [Part(f"{name}.lora_A.weight", shape, whole(shape)) for name in names]
+            b = [
+                Part(f"{n}.lora_B.weight", (w, rank), (share, range(rank)))
+                for n, w, share in adapted
+            ]
+            self.lora_a = plan.parameter(*a, owner=plan.tp.rank == 0)
+            self.lora_b = plan.parameter(*b, owner=owner)
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def forward(self, hidden: Tensor, batch: Batch, counts: list[int] | None = None) -> Tensor:
         bias = None if self.bias is None else self._held(self.bias)
-        return linear(hidden, self._held(self.weight), bias)
+        outputs = self._multiply(hidden, self._held(self.weight), bias, counts)
+        if self.lora_a is None or self.lora_b is None:
+            return outputs
+        a, b = self.tp.sum_gradient(self.lora_a), self._held(self.lora_b)
+        if counts is None:
+            # One product then serves all the fused outputs, each from its own rows of `a`.
+            factors = iter(b.split([width for width, adapted in self._widths if adapted]))
+            blocks = [
+                next(factors) if adapted else b.new_zeros(w, 0) for w, adapted in self._widths
+            ]
+            b = torch.block_diag(*blocks)
+        return self._add_adapter(outputs, hidden, a, b, batch, counts)
 
     def _held(self, parameter: Tensor) -> Tensor:
         if self.copies is None:
@@ -54,17 +148,39 @@ class ColumnLinear(nn.Module):
         return self.tp.sum_gradient_among(parameter, self.copies.slot, self.copies.slots)
 
 
-class RowLinear(nn.Module):
+class RowLinear(_Linear):
     """From this rank's `share` of `width` inputs to the hidden size, summed over the ranks."""
 
-    def __init__(self, plan: Blueprint, name: str, width: int, share: range, bias: bool) -> None:
-        super().__init__()
-        self.tp, hidden = plan.tp, plan.architecture.hidden
-        self.weight = plan.parameter(
-            Part(f"{name}.weight", (hidden, width), (range(hidden), share))
-        )
-        self.bias = plan.replicated(f"{name}.bias", hidden) if bias else None
+    def __init__(
+        self,
+        plan: Blueprint,
+        names: Sequence[str],
+        width: int,
+        share: range,
+        bias: bool,
+        experts: str | None = None,
+    ) -> None:
+        """`names` is one layer or, with `experts`, one for each expert."""
+        hidden = plan.architecture.hidden
+        weights = [
+            Part(f"{name}.weight", (hidden, width), (range(hidden), share)) for name in names
+        ]
+        super().__init__(plan, weights, owner=True, quantize=True)
+        self.site += f" {plan.tp.rank}"
+        self.bias = plan.replicated(f"{names[0]}.bias", hidden) if bias else None
+        if plan.lora and (stem := plan.lora.stem(experts or names[0])):
+            rank = plan.lora.rank * len(names)
+            a = Part(f"{stem}.lora_A.weight", (rank, width), (range(rank), share))
+            self.lora_a = plan.parameter(a)
+            self.lora_b = plan.replicated(f"{stem}.lora_B.weight", hidden, rank)
 
-    def forward(self, inputs: Tensor, batch: Batch) -> Tensor:
-        outputs = self.tp.leave(linear(inputs, self.weight))
+    def forward(self, inputs: Tensor, batch: Batch, counts: list[int] | None = None) -> Tensor:
+        """Experts' outputs come back as this rank's term, to be summed once they are mixed."""
+        outputs = self._multiply(inputs, self.weight, None, counts)
+        if self.lora_a is not None and self.lora_b is not None:
+            b = self.tp.sum_gradient(self.lora_b)
+            outputs = self._add_adapter(outputs, inputs, self.lora_a, b, batch, counts)
+        if counts is not None:
+            return outputs
+        outputs = self.tp.leave(outputs)
         return outputs if self.bias is None else outputs + self.tp.outside(self.bias)

@@ -13,7 +13,7 @@ from pulse_train.model.batch import Batch
 from pulse_train.model.block import Block
 from pulse_train.model.blueprint import Blueprint
 from pulse_train.model.ends import Embedding, Head
-from pulse_train.model.placement import Part, placement_of
+from pulse_train.model.placement import Part, placement_of, whole
 from pulse_train.model.rotary import Rotary
 from pulse_train.parallel.tensor import TensorParallel, share_of
 
@@ -32,6 +32,9 @@ class Llama(nn.Module):
 
     def forward(self, hidden: Tensor | None, batch: Batch) -> Any:
         """From the stage before's hidden states, if any, to this stage's or the head's result."""
+        balances = self.plan.balance_weight and self.training
+        if balances and hidden is not None:
+            hidden, batch.imbalances["earlier stages"] = hidden[:-1], hidden[-1, 0].float()
         for layer in self.layers:
             if self.plan.recompute and self.training and isinstance(layer, Block):
                 # ZeRO 3 empties the weights between the two passes, which torch's check mistakes.
@@ -42,7 +45,17 @@ class Llama(nn.Module):
                 hidden = checkpoint(layer, hidden, batch, use_reentrant=False, **settings)
             else:
                 hidden = layer(hidden, batch)
+        if balances and not self.last and hidden is not None:
+            # The balancing loss travels as one more row, and its gradient comes back the same way.
+            carried = sum(batch.imbalances.values(), hidden.new_zeros((), dtype=torch.float32))
+            return torch.cat([hidden, carried.to(hidden.dtype).expand(1, hidden.shape[1])])
         return hidden
+
+    def imbalance(self, batch: Batch) -> Tensor | None:
+        """On the last stage, after `forward`: the mean of the routers' balancing losses, if on."""
+        if not batch.imbalances:
+            return None
+        return torch.stack(list(batch.imbalances.values())).sum() / self.plan.architecture.layers
 
     def tied_table(self) -> Tensor | None:
         """This stage's copy of an embedding that another stage also holds and trains."""
@@ -73,5 +86,7 @@ def tensors_of(plan: Blueprint) -> Iterator[tuple[Part, bool]]:
     """Every tensor of the whole model, and whether it is trained. Nothing is allocated."""
     model = Llama(replace(plan, tp=TensorParallel(), device=torch.device("meta")))
     for parameter in model.parameters():
-        for part in placement_of(parameter).parts:
-            yield part, parameter.requires_grad
+        for name, shape in {
+            part.name: part.shape for part in placement_of(parameter).parts
+        }.items():
+            yield Part(name, shape, whole(shape)), parameter.requires_grad

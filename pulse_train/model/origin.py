@@ -1,22 +1,31 @@
-"""The model that a run starts from: its architecture, its tokenizer and its weights."""
+"""The model that a run starts from: its architecture, tokenizer, adapter and weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from pulse_train.config.adapter import LoraOptions
+from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.runs import RunOptions
 from pulse_train.data.tokenizer import Tokenizer, load_tokenizer
 from pulse_train.errors import UserError
 from pulse_train.hub import locate, read_json
-from pulse_train.model.architecture import Architecture, read_architecture
+from pulse_train.model import peft_folder
+from pulse_train.model.adapted import Adapted, Merged
+from pulse_train.model.architecture import Architecture, architecture_of, read_architecture
 from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.ends import EMBEDDING, HEAD
 from pulse_train.model.llama import tensors_of
+from pulse_train.model.lora import Lora, new_lora, peft_name
 from pulse_train.model.megatron_shape import check_shape, new_llama, reshaped
-from pulse_train.model.weights import DTYPES, FileWeights, RandomWeights, Source, open_model
-
-DEFAULT_LENGTH = 2048
+from pulse_train.model.peft_folder import PeftFolder, read_adapter
+from pulse_train.model.placement import Source
+from pulse_train.model.quantization import Quantization
+from pulse_train.model.vocabulary import Respelt, VocabularyChange
+from pulse_train.model.weights import DTYPES, FileWeights, RandomWeights, open_model
 
 
 @dataclass
@@ -24,28 +33,55 @@ class Origin:
     """Made from the small files alone. The weights are fetched when they are first asked for."""
 
     options: RunOptions
-    architecture: Architecture
     tokenizer: Tokenizer
-    generation: dict[str, Any]
+    #: The model whose files are read, and its name: nothing for random weights.
+    base: Architecture
+    base_name: str | None
+    #: The model that runs. A new vocabulary, or an adapter on tied weights, makes it differ.
+    architecture: Architecture
+    generation: dict[str, Any] = field(default_factory=dict)
+    change: VocabularyChange | None = None
+    adapter: PeftFolder | None = None
+    lora: Lora | None = None
+    quantization: Quantization | None = None
+
+    def blueprint(self, **settings: Any) -> Blueprint:
+        return Blueprint(
+            self.architecture, lora=self.lora, quantization=self.quantization, **settings
+        )
 
     @cached_property
     def files(self) -> FileWeights | None:
-        if self.options.from_scratch or self.options.model is None:
+        if self.base_name is None:
             return None
-        wanted = [part for part, _ in tensors_of(Blueprint(self.architecture))]
-        return open_model(self.options.model, wanted)
+        files = open_model(self.base_name, [part for part, _ in tensors_of(Blueprint(self.base))])
+        if self.base.tied and not self.architecture.tied:
+            files.tensors[HEAD] = files.tensors[EMBEDDING]
+        return files
+
+    @cached_property
+    def weights(self) -> Source:
+        source: Source = self.files or RandomWeights(
+            self.options.seed, self.architecture.config.initializer_range
+        )
+        if self.change:
+            source = Respelt(source, self.change)
+        if self.lora:
+            brought = self.adapter.weights if self.adapter else None
+            source = Adapted(source, brought, self.options.seed)
+        return source
 
     @property
-    def weights(self) -> Source:
-        deviation = self.architecture.config.initializer_range
-        return self.files or RandomWeights(self.options.seed, deviation)
+    def merged(self) -> Source:
+        return Merged(self.weights, self.lora, self.quantization, self.architecture.traits.experts)
 
     def fingerprint(self) -> str:
         return self.files.fingerprint() if self.files else "random"
 
     def stored_as(self, name: str) -> str:
         """The precision in which the tensor `name` came."""
-        dtype = self.files.tensors[name].dtype if self.files else torch.float32
+        stored = self.files.tensors.get(name) if self.files else None
+        dtype = stored.dtype if stored else torch.float32
         return next((key for key, known in DTYPES.items() if known == dtype), "fp32")
 
     def seq_length(self) -> int:
@@ -55,27 +91,103 @@ class Origin:
                 f"--seq-length {asked} is beyond the model's {limit} positions. Lower it, or "
                 "raise max_position_embeddings in a copy of the model's config.json."
             )
-        return asked or min(DEFAULT_LENGTH, limit)
+        return asked or min(DEFAULT_SEQ_LENGTH, limit)
 
 
 def find_origin(options: RunOptions) -> Origin:
-    if options.model is None:
-        assert options.tokenizer is not None
-        tokenizer = load_tokenizer(options.tokenizer, "--tokenizer")
-        architecture = new_llama(options, tokenizer, options.seq_length or DEFAULT_LENGTH)
-        return Origin(options, architecture, tokenizer, {})
-    folder = locate(options.model, "--model")
-    architecture = read_architecture(folder)
-    if options.from_scratch:
-        architecture = reshaped(options, architecture)
-    else:
-        check_shape(options, architecture, options.model)
-    name = options.tokenizer or options.model
-    tokenizer = load_tokenizer(name, "--tokenizer" if options.tokenizer else "--model")
-    if tokenizer.size > architecture.vocabulary:
-        raise UserError(
-            f"The tokenizer of {name} has {tokenizer.size} tokens, "
-            f"but the model has rows for {architecture.vocabulary}."
+    """`--model` may also name an adapter, which stands for its base with itself on top."""
+    name, adapter = options.model, None
+    if options.adapter:
+        adapter = read_adapter(options.adapter, "--adapter")
+    elif name and _is_adapter(locate(name, "--model")):
+        adapter = read_adapter(name, "--model")
+        name = adapter.config.get("base_model_name_or_path")
+        if not name:
+            raise UserError(f"{options.model} names no base. Give one as --model, and --adapter.")
+    own = str(adapter.folder) if adapter and _has_tokenizer(adapter.folder) else None
+    origin = _plain_origin(options, name, options.tokenizer or own)
+    _add_adapter(origin, adapter, options if isinstance(options, LoraOptions) else LoraOptions())
+    note = adapter.note if adapter else {}
+    if adapter and (adapter.folder / "generation_config.json").exists():
+        origin.generation = read_json(adapter.folder / "generation_config.json")
+    if (kind := options.quantize or note.get("quantize") or "none") != "none":
+        double = (
+            note.get("double_quant", True) if options.double_quant is None else options.double_quant
         )
-    path = folder / "generation_config.json"
-    return Origin(options, architecture, tokenizer, read_json(path) if path.exists() else {})
+        origin.quantization = Quantization(kind, double)
+    return origin
+
+
+def _plain_origin(options: RunOptions, name: str | None, other_tokenizer: str | None) -> Origin:
+    if name is None:
+        assert other_tokenizer is not None
+        tokenizer = load_tokenizer(other_tokenizer, "--tokenizer")
+        shape = new_llama(options, tokenizer, options.seq_length or DEFAULT_SEQ_LENGTH)
+        return Origin(options, tokenizer, shape, None, shape)
+    folder = locate(name, "--model" if name == options.model else f"The base of {options.model},")
+    base = read_architecture(folder)
+    if options.from_scratch:
+        base = reshaped(options, base)
+    else:
+        check_shape(options, base, name)
+    tokenizer = load_tokenizer(
+        other_tokenizer or name, "--tokenizer" if other_tokenizer else "--model"
+    )
+    origin = Origin(options, tokenizer, base, None if options.from_scratch else name, base)
+    if (folder / "generation_config.json").exists():
+        origin.generation = read_json(folder / "generation_config.json")
+    if other_tokenizer and _has_tokenizer(folder):
+        old = load_tokenizer(name)
+        if old.pretrained.get_vocab() != tokenizer.pretrained.get_vocab() or _lacks_rows(old, base):
+            change = VocabularyChange(old, tokenizer, base.vocabulary)
+            source = change.with_new_ids(base.source) | {"vocab_size": change.rows}
+            origin.architecture = architecture_of(source, name)
+            origin.generation = change.with_new_ids(origin.generation)
+            origin.change = None if options.from_scratch else change
+    elif options.from_scratch and tokenizer.size > base.vocabulary:
+        origin.architecture = architecture_of(base.source | {"vocab_size": tokenizer.size}, name)
+    if _lacks_rows(tokenizer, origin.architecture):
+        raise UserError(
+            f"The tokenizer of {other_tokenizer or name} has {tokenizer.size} tokens, but the "
+            f"model has rows for {base.vocabulary}. To add rows, keep the tokenizer that the "
+            "model was trained with in its folder, and name the larger one with --tokenizer."
+        )
+    return origin
+
+
+def _add_adapter(origin: Origin, adapter: PeftFolder | None, options: LoraOptions) -> None:
+    shape = origin.architecture
+    if adapter:
+        origin.adapter, origin.lora = adapter, adapter.lora(shape, options)
+    elif options.lora_rank:
+        origin.lora = new_lora(options, shape)
+    else:
+        return
+    if origin.base_name is None:
+        raise UserError("LoRA adapts a trained model. Leave --from-scratch out.")
+    if shape.tied and ("lm_head" in origin.lora.adapted or (adapter and adapter.unties())):
+        origin.architecture = architecture_of(shape.source | {"tie_word_embeddings": False}, "")
+    if adapter:
+        held = adapter.weights.tensors
+        if origin.architecture.tied:
+            held.pop(HEAD, None)
+        wanted = [
+            part._replace(name=peft_name(part.name))
+            for part, trained in tensors_of(origin.blueprint())
+            if trained or (part.name in (EMBEDDING, HEAD) and part.name in held)
+        ]
+        adapter.weights.check(wanted, str(adapter.folder))
+
+
+def _lacks_rows(tokenizer: Tokenizer, shape: Architecture) -> bool:
+    # Many a folder has a pad token beyond the embedding. No text gives it, so it does no harm.
+    beyond = set(range(shape.vocabulary, tokenizer.size))
+    return bool(beyond - (tokenizer.specials.keys() - {tokenizer.eos_id, tokenizer.bos_id}))
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / peft_folder.CONFIG).exists() and not (folder / "config.json").exists()
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json"))

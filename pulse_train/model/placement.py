@@ -5,7 +5,7 @@ That is all that loading, checkpoints and export need to know about fusing and s
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,13 @@ class Part(NamedTuple):
     box: Box
 
 
+class Source(Protocol):
+    """Where weights come from."""
+
+    def read(self, part: Part) -> Tensor:
+        """The values of `part`, on the CPU, in the type in which they are stored."""
+
+
 @dataclass(frozen=True)
 class Placement:
     """A parameter is its `parts`, stacked along the first dimension."""
@@ -49,7 +56,7 @@ class Placement:
     @property
     def shape(self) -> tuple[int, ...]:
         rows = sum(len(part.box[0]) for part in self.parts)
-        return rows, *map(len, self.parts[0].box[1:])
+        return rows, *(len(axis) for part in self.parts[:1] for axis in part.box[1:])
 
     def views(self, flat: Tensor, start: int = 0) -> Iterator[tuple[Part, Tensor]]:
         """Cut `flat`, the flattened parameter from element `start` on, into rectangles.
@@ -72,11 +79,22 @@ class Placement:
                 at += rows * columns
             base = end
 
+    def fill(self, flat: Tensor, start: int, source: Source) -> None:
+        """Load `flat`, the flattened parameter from element `start` on."""
+        for part, view in self.views(flat, start):
+            view.copy_(source.read(part))
 
-def new_parameter(placement: Placement, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+    def matrix(self, stored: Tensor, group: int, groups: int, dtype: torch.dtype) -> Tensor:
+        """One of the `groups` equal matrices that are stacked in the parameter `stored`."""
+        return stored.unflatten(0, (groups, -1))[group]
+
+
+def new_parameter(
+    placement: Placement, dtype: torch.dtype, device: torch.device, trained: bool
+) -> nn.Parameter:
     """A parameter whose values are still to be loaded."""
     values = torch.empty(placement.shape, dtype=dtype, device=device)
-    parameter = nn.Parameter(values, requires_grad=dtype.is_floating_point)
+    parameter = nn.Parameter(values, requires_grad=trained)
     # DeepSpeed counts a parameter in the gradient norm if it has this mark or is on tensor rank 0.
     vars(parameter).update(placement=placement, tensor_model_parallel=placement.owner)
     return parameter

@@ -1,10 +1,12 @@
 """Where weights come from. Any source gives any rectangle of a tensor by its Hugging Face name."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,21 +15,10 @@ from torch import Tensor
 from pulse_train.errors import UserError
 from pulse_train.hub import locate, read_json
 from pulse_train.model.ends import EMBEDDING, HEAD
-from pulse_train.model.placement import Part, Placement, slices, whole
+from pulse_train.model.placement import Part, slices, whole
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class Source(Protocol):
-    def read(self, part: Part) -> Tensor:
-        """The values of `part`, on the CPU, in the type in which they are stored."""
-
-
-def fill(flat: Tensor, start: int, placement: Placement, source: Source) -> None:
-    """Load `flat`, which is a parameter's flattened values from element `start` on."""
-    for part, view in placement.views(flat.detach(), start):
-        view.copy_(source.read(part))
 
 
 class Stored(NamedTuple):
@@ -35,6 +26,8 @@ class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None
+    #: For one expert's weight within a stack of all: the expert, and the weight's first row.
+    within: tuple[int, int] | None = None
 
 
 class FileWeights:
@@ -52,11 +45,15 @@ class FileWeights:
                 ) from None
 
     def read(self, part: Part) -> Tensor:
-        file, key, _, _ = self.tensors[part.name]
+        file, key, _, _, within = self.tensors[part.name]
+        index: tuple[int | slice, ...] = slices(part.box)
+        if within:
+            rows = part.box[0]
+            index = (within[0], slice(within[1] + rows.start, within[1] + rows.stop), index[1])
         if file.suffix != ".safetensors":
-            return _unpickle(file)[key][slices(part.box)]
+            return _unpickle(file)[key][index]
         with safe_open(file, "pt") as opened:
-            return opened.get_slice(key)[slices(part.box)]
+            return opened.get_slice(key)[index]
 
     def fingerprint(self) -> str:
         """A digest of the start of each tensor: enough to tell one model from another."""
@@ -90,6 +87,7 @@ def open_model(name: str, wanted: list[Part]) -> FileWeights:
     tensors = weights.tensors
     for key in [key for key in tensors if key.endswith("rotary_emb.inv_freq")]:
         del tensors[key]
+    _unstack_experts(tensors)
     if HEAD in tensors and all(part.name != HEAD for part in wanted):
         shape = tensors.setdefault(EMBEDDING, tensors[HEAD]).shape
         corner = (range(shape[0]), range(min(shape[1], 8)))
@@ -115,6 +113,22 @@ class RandomWeights:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {part.name}".encode()))
         values = torch.empty(part.shape).normal_(0, self._deviation, generator=generator)
         return values[slices(part.box)]
+
+
+def _unstack_experts(tensors: dict[str, Stored]) -> None:
+    """Give Mixtral's tensors their per-expert names, if the files have transformers' fused ones."""
+    for key in [key for key in tensors if re.search(r"\.mlp\.(gate|experts)\.", key)]:
+        tensors[key.replace(".mlp.", ".block_sparse_moe.")] = tensors.pop(key)
+    for key in [
+        key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))
+    ]:
+        stack, (owner, _, leaf) = tensors.pop(key), key.rpartition(".")
+        names = ["w2"] if leaf == "down_proj" else ["w1", "w3"]
+        count, rows, columns = stack.shape
+        height = rows // len(names)
+        for expert, (place, name) in product(range(count), enumerate(names)):
+            stored = stack._replace(shape=(height, columns), within=(expert, place * height))
+            tensors[f"{owner}.{expert}.{name}.weight"] = stored
 
 
 def _weight_files(name: str) -> list[Path]:

@@ -7,11 +7,10 @@ import torch
 
 from pulse_train.config.runs import EvalConfig
 from pulse_train.data.loading import load_data
-from pulse_train.model.blueprint import Blueprint
 from pulse_train.model.llama import Llama
 from pulse_train.model.origin import find_origin
 from pulse_train.model.placement import placement_of
-from pulse_train.model.weights import DTYPES, fill
+from pulse_train.model.weights import DTYPES
 from pulse_train.parallel.grid import Grid, join_world
 from pulse_train.parallel.layout import Layout
 from pulse_train.results import Score
@@ -34,9 +33,11 @@ def evaluate_as_rank(config: EvalConfig) -> list[Score]:
         for line in data.describe():
             world.say(line.replace("train:", "data:", 1), file=sys.stderr)
         grid = Grid(world, layout, config.sequence_parallel)
-        model = Llama(Blueprint(architecture, grid.tp, DTYPES[config.precision], world.device))
+        model = Llama(
+            origin.blueprint(tp=grid.tp, dtype=DTYPES[config.precision], device=world.device)
+        )
         for parameter in model.parameters():
-            fill(parameter.view(-1), 0, placement_of(parameter), weights)
+            placement_of(parameter).fill(parameter.detach().view(-1), 0, weights)
         dealer = Dealer(model.eval(), config, grid)
         sets = {"data": data.train, **data.valid, **data.test}
         scores = (

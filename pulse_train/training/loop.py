@@ -70,7 +70,9 @@ def _step(run: Run, work: Work, total: int, watch: StopWatch) -> tuple[dict[str,
     lr = learning_rate(run.config, progress.iteration + 1, total)
     norm = run.engine.step(work.jobs, lr)
     reasons = watch.reasons()
-    (losses, weights), votes = work.tally.total(run.setup.grid, [stop in reasons for stop in Stop])
+    (losses, weights), balance, votes = work.tally.total(
+        run.setup.grid, [stop in reasons for stop in Stop]
+    )
     loss = float(losses.sum() / weights.sum())
     # In fp16 an overflow only lowers the loss scale, as long as there is one to lower.
     if not math.isfinite(loss) or (norm is None and (scale or 1) <= 1):
@@ -92,6 +94,8 @@ def _step(run: Run, work: Work, total: int, watch: StopWatch) -> tuple[dict[str,
     }
     for count in ("samples", "tokens", "supervised_tokens", "computed_tokens"):
         metrics[count] = getattr(work, count)
+    if balance[1]:
+        metrics["aux_loss"] = float(balance[0] / balance[1])
     if scale is not None:
         metrics["loss_scale"] = scale
     if len(work.tally.names) > 1:

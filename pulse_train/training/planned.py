@@ -14,7 +14,8 @@ from pulse_train.data.arrange import Arrangement, Arranger
 from pulse_train.data.corpus import Corpus, Sample
 from pulse_train.data.loading import Data
 from pulse_train.data.plan import Plan, Position, Step
-from pulse_train.data.prefix_tree import MicroBatch
+from pulse_train.data.prefix_tree import MicroBatch, inputs_of
+from pulse_train.errors import UserError
 from pulse_train.model.batch import Batch
 from pulse_train.model.kernels.attention import to_device
 from pulse_train.model.llama import Llama
@@ -50,16 +51,18 @@ class Dealer:
         self, samples: list[Sample], arrangement: Arrangement, sources: list[str], seed: str = ""
     ) -> Work:
         labels = sum(int(sample.trained.sum()) for sample in samples)
+        inputs = sum(len(inputs_of(sample)) for sample in samples)
+        for sample in samples:
+            if sample.ids.max() >= self._model.plan.architecture.vocabulary:
+                raise UserError(
+                    f"{sample.origin}: the model has no row for token {sample.ids.max()}."
+                )
         tally = Tally(sources, self._grid.world.device)
         # The engine's mean over micro-batches and ranks thus becomes a mean over labels.
-        scale = len(arrangement.micro_batches) * self._grid.layout.data / labels
+        count = len(arrangement.micro_batches) * self._grid.layout.data
+        job = partial(self._job, tally, count / labels, count / inputs, seed)
         return Work(
-            jobs=[
-                partial(
-                    self._job, arranged, f"{seed} {self._grid.data_rank} {number}", scale, tally
-                )
-                for number, arranged in enumerate(arrangement.micro_batches)
-            ],
+            jobs=[partial(job, *numbered) for numbered in enumerate(arrangement.micro_batches)],
             tally=tally,
             samples=len(samples),
             tokens=sum(len(sample.ids) for sample in samples),
@@ -79,10 +82,18 @@ class Dealer:
             yield self.work(samples, self.arrange(samples, training=False), corpus.source_names)
 
     def _job(
-        self, arranged: MicroBatch, seed: str, scale: float, tally: Tally, hidden: Tensor | None
+        self,
+        tally: Tally,
+        per_label: float,
+        per_token: float,
+        seed: str,
+        number: int,
+        arranged: MicroBatch,
+        hidden: Tensor | None,
     ) -> Tensor:
         model, device = self._model, self._grid.world.device
-        result = model(hidden, Batch.of(arranged, model.rotary, device, seed))
+        batch = Batch.of(arranged, model.rotary, device, seed, f"{self._grid.data_rank} {number}")
+        result = model(hidden, batch)
         if not model.last:
             return result
         summed, losses = result
@@ -91,7 +102,10 @@ class Dealer:
         )
         each = losses[uses].double()
         tally.sums.index_add_(1, sources, torch.stack([each, torch.ones_like(each)]))
-        return summed * scale
+        if (imbalance := model.imbalance(batch)) is None:
+            return summed * per_label
+        tally.add_balance(imbalance, tokens := int(arranged.copies.sum()))
+        return summed * per_label + imbalance * (model.plan.balance_weight * tokens * per_token)
 
 
 class PlannedWorkload:

@@ -85,11 +85,17 @@ def _check_model(
                 f"{saved} there and {wanted} here. Give that run's flags, or a new --save."
             )
     before = checkpoint.manifest["identity"]
-    if before["model"] != identity["model"] and (same_origin or not before["whole"]):
+    if before["model"] != identity["model"] and (same_origin or before["adapter"]):
         raise UserError(
             f"{checkpoint.folder} began from other weights than those of --model: from "
             f"{checkpoint.manifest['config']['model']}. Give that model, or a new --save."
         )
+    for name, value in (before["adapter"] or {}).items():
+        if value != identity["adapter"][name]:
+            raise UserError(
+                f"{checkpoint.folder} was trained with {flag(name)} {value}, not "
+                f"{identity['adapter'][name]}. Give that run's flags, or a new --save."
+            )
 
 
 def _accept_changes(

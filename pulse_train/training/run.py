@@ -1,21 +1,26 @@
 """A run: a model on an engine, with its directory, its checkpoints and its export."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from torch import nn
 
 from pulse_train.checkpoint import shelf
+from pulse_train.checkpoint.adapter import adapter_companions, brought_tables
 from pulse_train.checkpoint.companions import companion_files
 from pulse_train.checkpoint.export import export_checkpoint
 from pulse_train.checkpoint.format import Checkpoint, write_checkpoint
 from pulse_train.data.templates.encoded import Template
 from pulse_train.engine.engine import KINDS, Engine
 from pulse_train.model.llama import tensors_of
+from pulse_train.model.origin import Origin
+from pulse_train.model.untrained import frozen_token_warnings
 from pulse_train.parallel.machine import keep_freed_memory
 from pulse_train.training.directory import RunDirectory, claim
 from pulse_train.training.resume import find_start, identity_of
@@ -43,7 +48,10 @@ class Run:
         self.directory, self._keeps = RunDirectory(path), setup.config.save is not None
         origin, tensors = setup.origin, list(tensors_of(setup.blueprint))
         self._shapes = {part.name: part.shape for part, trained in tensors if trained}
-        self._parameters = sum(math.prod(part.shape) for part, _ in tensors)
+        counts = [(math.prod(part.shape), trained) for part, trained in tensors]
+        trainable, total = sum(n for n, trained in counts if trained), sum(n for n, _ in counts)
+        self._brought = [part for part, _ in tensors if part.name in brought_tables(origin)]
+        self._shapes |= {part.name: part.shape for part in self._brought}
         with self.world.together():
             self._identity = identity_of(
                 self.config,
@@ -51,7 +59,11 @@ class Run:
                 tokenizer=origin.tokenizer.fingerprint,
                 template=template.jinja if template else None,
                 data=data_fingerprint,
-            ) | {"whole": all(trained for _, trained in tensors)}
+            ) | {"adapter": _adapter_identity(origin)}
+            warnings = frozen_token_warnings(origin, template.special_ids if template else [])
+        self.world.say(f"parameters: {trainable:,} trainable of {total:,}")
+        for warning in warnings:
+            self.world.say(warning, sys.stderr)
         save = path if self._keeps else None
         self._start = find_start(self.config, save, self._identity, self._shapes, self.world)
         self.progress = self._start.progress
@@ -61,12 +73,15 @@ class Run:
             self._companions = companion_files(
                 origin.architecture, origin.generation, origin.tokenizer, template
             )
+            if origin.lora:
+                # With a config.json, transformers would take the folder for a whole model.
+                del self._companions["config.json"]
+                self._companions |= adapter_companions(origin)
 
     def start(self, model: nn.Module) -> None:
         """Start the engine on `model`, and load this rank's share of the weights."""
         start, setup = self._start, self.setup
-        trained = sum(map(math.prod, self._shapes.values()))
-        for line in [f"parameters: {trained:,} trainable of {self._parameters:,}", *start.notes]:
+        for line in start.notes:
             self.world.say(line)
         self.engine = engine = Engine(model, self.config, setup.settings, setup.grid)
         engine.load_frozen(setup.origin.weights)
@@ -86,7 +101,7 @@ class Run:
 
     def save(self) -> None:
         """Write a checkpoint of this iteration, unless there is one."""
-        progress, path = self.progress, self.directory.path
+        progress, path, origin = self.progress, self.directory.path, self.setup.origin
         if not self._keeps or self._saved == progress.iteration:
             return
         if progress.improved:
@@ -99,9 +114,12 @@ class Run:
             "optimizer": self.engine.state(),
             "identity": self._identity,
             "config": asdict(self.config),
+            "tied": origin.architecture.tied,
             "export_dtypes": {name: self._export_dtype(name) for name in self._shapes},
         }
-        tensors = ((kind, *piece) for kind in KINDS for piece in self.engine.owned(kind))
+        tensors = [(kind, *piece) for kind in KINDS for piece in self.engine.owned(kind)]
+        if self.world.rank == 0:
+            tensors += [("weight", part, origin.weights.read(part)) for part in self._brought]
         folder = shelf.folder_for(path, progress.iteration)
         write_checkpoint(folder, tensors, state, self._companions, self.world)
         self._saved = progress.iteration
@@ -130,3 +148,15 @@ class Run:
         stored = self.setup.origin.stored_as(name)
         untouched = not self.progress.iteration and self._start.checkpoint is None
         return stored if untouched or stored == "fp32" else self.config.precision
+
+
+def _adapter_identity(origin: Origin) -> dict[str, Any] | None:
+    """What an adapter's weights mean nothing without, by the flag that sets it."""
+    if origin.lora is None:
+        return None
+    quantization = origin.quantization
+    return {
+        "lora_alpha": origin.lora.config.get("lora_alpha"),
+        "quantize": quantization.kind if quantization else "none",
+        "double_quant": quantization.double if quantization else True,
+    }

@@ -2,25 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from pulse_train.config.megatron import idle_flags
+from pulse_train.config.options import flag
 from pulse_train.config.runs import TrainConfig
 from pulse_train.engine import internals
 from pulse_train.engine.mpu import Mpu
 from pulse_train.engine.optimizer import optimizer_class
 from pulse_train.engine.settings import check_settings, choose_zero_stage, deepspeed_settings
 from pulse_train.engine.user_config import adopt, read_user_config
-from pulse_train.errors import TrainingError
+from pulse_train.errors import TrainingError, UserError
 from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.llama import Llama
 from pulse_train.model.origin import Origin, find_origin
 from pulse_train.model.weights import DTYPES
 from pulse_train.parallel.grid import Grid, join_world
 from pulse_train.parallel.layout import Layout
 from pulse_train.training.defaults import with_defaults
+from pulse_train.training.trackers.tracker import chosen_services
 
 
 @dataclass
@@ -38,8 +41,10 @@ class Setup:
 def set_up(config: TrainConfig) -> Iterator[Setup]:
     with join_world(config) as world, internals.attached(world.device, world.timeout):
         with world.together():
+            chosen_services(config)
             origin = find_origin(config)
             architecture = origin.architecture
+            _check_method(config, origin)
             sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
             data_ranks = max(world.size // (sizes[0] * sizes[1]), 1)
             user = read_user_config(config.deepspeed_config)
@@ -63,17 +68,30 @@ def set_up(config: TrainConfig) -> Iterator[Setup]:
         )
         for note in notes:
             world.say(note)
-        blueprint = Blueprint(
-            architecture,
-            grid.tp,
-            DTYPES[config.precision],
-            world.device,
-            config.attention_dropout,
-            config.hidden_dropout,
-            config.recomputes,
+        blueprint = origin.blueprint(
+            tp=grid.tp,
+            dtype=DTYPES[config.precision],
+            device=world.device,
+            attention_dropout=config.attention_dropout,
+            hidden_dropout=config.hidden_dropout,
+            recompute=config.recomputes,
+            neftune_alpha=config.neftune_noise_alpha,
+            balance_weight=config.router_aux_loss_coef,
         )
+        with world.together():
+            # Building without memory finds a split that the quantized weights do not allow.
+            Llama(replace(blueprint, device=torch.device("meta")), grid.stage, layout.pipeline)
         with _explaining_memory(config):
             yield Setup(config, grid, origin, blueprint, settings)
+
+
+def _check_method(config: TrainConfig, origin: Origin) -> None:
+    needs_lora = ("lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save")
+    asked = [flag(name) for name in needs_lora if getattr(config, name)]
+    if origin.lora is None and (asked := asked + ["--quantize"] * bool(origin.quantization)):
+        raise UserError(f"{asked[0]} is for training an adapter. Add --lora-rank, such as 16.")
+    if config.router_aux_loss_coef and not origin.architecture.traits.experts:
+        raise UserError("--router-aux-loss-coef: this model has no experts. Leave the flag out.")
 
 
 @contextmanager

@@ -44,18 +44,25 @@ class Tally:
     """Sums that the jobs add to on the device, so that none of them waits for it."""
 
     def __init__(self, names: Sequence[str], device: torch.device) -> None:
-        #: A mean is kept for each name: a source of data, or a further loss.
+        #: A mean is kept for each source of data.
         self.names = list(names)
         #: Rows: the sum of the losses, and the sum of their weights.
-        self.sums = torch.zeros(2, len(names), dtype=torch.float64, device=device)
+        self._all = torch.zeros(2, len(names) + 1, dtype=torch.float64, device=device)
+        #: The columns for the sources, and one for the routers' balancing loss.
+        self.sums, self.balance = self._all[:, :-1], self._all[:, -1]
 
-    def total(self, grid: Grid, extra: Sequence[float] = ()) -> tuple[Tensor, list[float]]:
-        """The sums over all ranks, and those of each rank's `extra`, in one collective."""
-        sums = self.sums if grid.reports_loss else torch.zeros_like(self.sums)
+    def total(self, grid: Grid, extra: Sequence[float] = ()) -> tuple[Tensor, Tensor, list[float]]:
+        """`sums`, `balance` and each rank's `extra`, summed over all ranks in one collective."""
+        sums = self._all if grid.reports_loss else torch.zeros_like(self._all)
         packed = torch.cat([sums.flatten(), sums.new_tensor(extra)])
         dist.all_reduce(packed)
         packed = packed.cpu()
-        return packed[: sums.numel()].view_as(sums), packed[sums.numel() :].tolist()
+        sums, rest = packed[: sums.numel()].view_as(sums), packed[sums.numel() :]
+        return sums[:, :-1], sums[:, -1], rest.tolist()
+
+    def add_balance(self, imbalance: Tensor, weight: float) -> None:
+        self.balance[0] += imbalance.detach() * weight
+        self.balance[1] += weight
 
 
 @dataclass

@@ -10,9 +10,10 @@ from pulse_train.model.blueprint import Blueprint
 from pulse_train.model.kernels import attention, cross_entropy, matmul
 from pulse_train.model.llama import Llama, blocks_by_stage, tensors_of
 from pulse_train.model.placement import placement_of
-from pulse_train.model.weights import fill, open_model
+from pulse_train.model.weights import open_model
 from tests.support.models import (
     VARIANTS,
+    as_in_files,
     make_model,
     random_samples,
     reference_loss,
@@ -25,7 +26,7 @@ def load(folder, **settings):
     weights = open_model(str(folder), [part for part, _ in tensors_of(plan)])
     model = Llama(plan)
     for parameter in model.parameters():
-        fill(parameter.view(-1), 0, placement_of(parameter), weights)
+        placement_of(parameter).fill(parameter.detach().view(-1), 0, weights)
     return model
 
 
@@ -51,7 +52,7 @@ def assert_equals_transformers(folder, samples, tolerance=1e-5, **settings):
     expected.backward()
     loss, gradients, computed = packed_step(load(folder, **settings), samples)
     assert loss == pytest.approx(expected.item(), abs=tolerance)
-    wanted = {name: parameter.grad for name, parameter in reference.named_parameters()}
+    wanted = as_in_files({name: parameter.grad for name, parameter in reference.named_parameters()})
     torch.testing.assert_close(gradients, wanted, atol=tolerance, rtol=tolerance)
     return computed
 
@@ -62,7 +63,7 @@ def test_a_packed_step_has_the_loss_and_gradients_of_its_samples_alone(tmp_path,
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("variant", ["llama3", "mistral"])
+@pytest.mark.parametrize("variant", ["llama3", "mistral", "mixtral"])
 def test_sharing_prefixes_computes_less_and_changes_nothing(tmp_path, monkeypatch, variant, seed):
     monkeypatch.setattr(attention, "_BAND", 11)
     samples = random_samples(seed, count=12, tree=True)

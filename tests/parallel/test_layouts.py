@@ -4,11 +4,9 @@ import pytest
 import torch
 
 from pulse_train import UserError
-from pulse_train.engine.internals import deepspeed
 from tests.support.dialogues import dialogue, random_dialogues, write_jsonl
 from tests.support.models import make_model
-from tests.support.ranks import on_ranks
-from tests.support.runs import assert_same_run, column, run, state, train_on_rank
+from tests.support.runs import assert_same_run, column, run, state
 
 LAYOUTS = {
     "zero1": {"zero": 1},
@@ -64,10 +62,11 @@ def test_biases_head_norms_and_copied_kv_heads_survive_splitting(tiny, tmp_path,
     assert_same_run(run(tmp_path / "split", settings, **layout), run(tmp_path / "one", settings))
 
 
-def train_in_fp16(settings):
-    # DeepSpeed asks for a CPU with fp16 instructions, but torch computes fp16 without them.
-    deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    return train_on_rank(settings)
+@pytest.fixture(scope="module")
+def gentle(tiny, tmp_path_factory):
+    """Steps small enough that rounding does not send a run another way, and their fp32 run."""
+    settings = tiny | {"lr": 1e-3, "train_iters": 2}
+    return settings, run(tmp_path_factory.mktemp("gentle"), settings)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -76,14 +75,15 @@ def train_in_fp16(settings):
     [{}, {"ranks": 2, "zero": 2}, {"ranks": 4, "tp": 2, "zero": 3}, {"ranks": 4, "pp": 2}],
     ids=["one", "zero2", "tp2-zero3", "pp2-dp2"],
 )
-def test_half_precision_agrees_within_its_rounding(tiny, alone, tmp_path, layout, precision):
-    settings = tiny | layout | {precision: True, "save": tmp_path}
-    on_ranks(settings.pop("ranks", 1), train_in_fp16, settings)
+def test_half_precision_agrees_within_its_rounding(gentle, tmp_path, layout, precision):
+    settings, exact = gentle
+    (scale := tmp_path / "scale.json").write_text('{"fp16": {"initial_scale_power": 10}}')
+    half = run(tmp_path / "run", settings, deepspeed_config=scale, **layout, **{precision: True})
     rounding = {"bf16": 2e-2, "fp16": 3e-3}[precision]
     for key in ("loss", "grad_norm"):
-        assert column(tmp_path, key) == pytest.approx(column(alone, key), rel=rounding)
-    expected = state(alone)
-    for key, values in state(tmp_path).items():
+        assert column(half, key) == pytest.approx(column(exact, key), rel=rounding)
+    expected = state(exact)
+    for key, values in state(half).items():
         if key[0] == "exp_avg":
             assert torch.dist(values, expected[key]) < 4 * rounding * expected[key].norm(), key
 

@@ -28,6 +28,7 @@ VARIANTS = {
     "llama-linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "llama-dynamic": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}),
     "mistral": ("mistral", {"sliding_window": 7}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 20}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen2-yarn": ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 8.0} | SHORT}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
@@ -80,3 +81,18 @@ def random_samples(seed, count=7, longest=60, tree=False):
         trained[0], trained[random.integers(1, len(ids))] = False, True
         samples.append(Sample(ids, trained, origin=f"random:{len(samples)}"))
     return samples
+
+
+def as_in_files(tensors):
+    """transformers' tensors under the names of a model's files: Mixtral's experts one by one."""
+    named = {}
+    for name, tensor in tensors.items():
+        stem, _, leaf = name.replace(".mlp.", ".block_sparse_moe.").rpartition(".")
+        if stem.endswith(".experts"):
+            for number, matrix in enumerate(tensor):
+                kinds = ["w2"] if leaf == "down_proj" else ["w1", "w3"]
+                for kind, part in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                    named[f"{stem}.{number}.{kind}.weight"] = part
+        else:
+            named[f"{stem}.{leaf}" if stem.endswith(".gate") else name] = tensor
+    return named

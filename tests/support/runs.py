@@ -33,6 +33,11 @@ def spelt_out(settings):
 
 
 def train_on_rank(settings):
+    if settings.get("fp16"):
+        from pulse_train.engine.internals import deepspeed
+
+        # DeepSpeed asks for a CPU with fp16 instructions, but torch computes fp16 without them.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return train(TrainConfig(**spelt_out(settings)))
 
 

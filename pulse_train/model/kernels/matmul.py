@@ -1,12 +1,12 @@
 """Matrix products, by the fastest library for the processor."""
 
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pulse_train.errors import UserError
@@ -58,17 +58,27 @@ def _by_rows(matrix: Tensor) -> Tensor:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs [T, in]` times `weight [out, in]` transposed, plus `bias [out]`."""
-    if not _by_onednn(inputs):
-        return F.linear(inputs, weight, bias)
     return _Linear.apply(inputs, weight, bias)
+
+
+def grouped_linear(
+    inputs: Tensor, stored: Tensor, counts: list[int], matrix: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    """The first `counts[0]` rows of `inputs` times `matrix(stored, 0)` transposed, and so on.
+
+    The matrices are made again for the backward pass, so quantized ones stay small meanwhile.
+    """
+    return _GroupedLinear.apply(inputs, stored, counts, matrix)
+
+
+# Both keep the parameter itself and no view of it, so that ZeRO 3 can free it meanwhile.
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # The weight itself and not a view of it, so that ZeRO 3 can free it meanwhile.
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        outputs = _onednn(inputs, weight.T)
+        outputs = matmul(inputs, weight.T)
         return outputs if bias is None else outputs.add_(bias)
 
     @staticmethod
@@ -80,3 +90,28 @@ class _Linear(torch.autograd.Function):
             matmul(gradient.T, inputs) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, stored: Tensor, counts: list[int], matrix: Any) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, stored)
+        ctx.counts, ctx.matrix = counts, matrix
+        groups = enumerate(inputs.split(counts))
+        return _joined([matmul(rows, matrix(stored, n).T) for n, rows in groups if len(rows)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        inputs, stored = ctx.saved_tensors
+        groups, for_inputs, for_stored = gradient.split(ctx.counts), None, None
+        if ctx.needs_input_grad[0]:
+            busy = [(n, rows) for n, rows in enumerate(groups) if len(rows)]
+            for_inputs = _joined([matmul(rows, ctx.matrix(stored, n)) for n, rows in busy])
+        if ctx.needs_input_grad[1]:
+            pairs = zip(groups, inputs.split(ctx.counts), strict=True)
+            for_stored = _joined([matmul(rows.T, seen) for rows, seen in pairs])
+        return for_inputs, for_stored, None, None
+
+
+def _joined(blocks: list[Tensor]) -> Tensor:
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks)

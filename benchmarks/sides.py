@@ -1,0 +1,126 @@
+"""One side of the speed benchmark, in a process of its own: `python sides.py JOB.json`.
+
+Each side trains on the same step again and again, and reports each step's time and loss.
+"""
+
+import json
+import resource
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+LR, CLIP, DECAY = 1e-5, 1.0, 0.01
+
+
+def pulse_train_side(job: dict[str, Any]) -> dict[str, Any]:
+    """The public `train`, timed by its own `metrics.jsonl`."""
+    from pulse_train import TrainConfig, train
+
+    save = Path(job["scratch"]) / "run"
+    config = TrainConfig(
+        model=job["model"],
+        data_path=[job["data"]],
+        save=str(save),
+        seq_length=job["seq_length"],
+        global_batch_size=10**6,
+        train_iters=job["steps"],
+        lr=LR,
+        lr_decay_style="constant",
+        clip_grad=CLIP,
+        weight_decay=DECAY,
+        **job["settings"],
+    )
+    train(config)
+    steps = [json.loads(line) for line in (save / "metrics.jsonl").read_text().splitlines()]
+    return {
+        "seconds": [step["step_time_s"] for step in steps],
+        "losses": [step["loss"] for step in steps],
+        "flops": steps[0]["tflops"] * 1e12 * steps[0]["step_time_s"],
+    }
+
+
+def trl_side(job: dict[str, Any]) -> dict[str, Any]:
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    settings, gpu = dict(job["settings"]), torch.cuda.is_available()
+    loading = {"attn_implementation": settings.pop("attention", "sdpa"), "dtype": torch.float32}
+    adapter = None
+    if settings.pop("quantize", None):
+        from transformers import BitsAndBytesConfig
+
+        loading["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16 if gpu else torch.float32,
+        )
+    if rank := settings.pop("lora_rank", None):
+        from peft import LoraConfig
+
+        adapter = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    ends: list[float] = []
+
+    class Clock(TrainerCallback):
+        def tick(self, *_: Any, **__: Any) -> None:
+            if gpu:
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+        on_train_begin = on_step_end = tick
+
+    records = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    # Neighbours of like length need the least padding.
+    records.sort(key=lambda record: len(record["input_ids"]))
+    defaults = {"per_device_train_batch_size": 1, "gradient_checkpointing": False}
+    arguments = SFTConfig(
+        output_dir=job["scratch"],
+        max_length=job["seq_length"],
+        max_steps=job["steps"],
+        # More than there are batches: a step is then one pass over the samples.
+        gradient_accumulation_steps=len(records),
+        train_sampling_strategy="sequential",
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        max_grad_norm=CLIP,
+        weight_decay=DECAY,
+        optim="adamw_torch_fused",
+        bf16=gpu,
+        use_cpu=not gpu,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        **defaults | settings,
+    )
+    trainer = SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(job["model"], **loading),
+        arguments,
+        train_dataset=Dataset.from_list(records),
+        processing_class=AutoTokenizer.from_pretrained(job["model"]),
+        peft_config=adapter,
+        callbacks=[Clock()],
+    )
+    trainer.train()
+    return {
+        "seconds": [end - start for start, end in pairwise(ends)],
+        "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
+    }
+
+
+def peak_memory() -> int:
+    """In bytes: of the GPU's tensors, or on a CPU of the whole process."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+if __name__ == "__main__":
+    job = json.loads(Path(sys.argv[1]).read_text())
+    result = {"pulse-train": pulse_train_side, "trl": trl_side}[job["side"]](job)
+    Path(job["scratch"], "result.json").write_text(json.dumps(result | {"memory": peak_memory()}))

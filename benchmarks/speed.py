@@ -1,0 +1,167 @@
+"""Supervised tokens a second, beside TRL's SFTTrainer on the same samples.
+
+    python benchmarks/speed.py                      # all workloads, TRL at its best settings
+    python benchmarks/speed.py short --search       # try all of TRL's settings
+    python benchmarks/speed.py short --method lora  # or qlora
+
+Exits with 1 if the two sides' losses differ or a target is missed.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from workloads import DATA, MODEL, SEQ_LENGTH, WORKLOADS, as_record, draw_step
+
+from pulse_train.model.kernels.matmul import matmul
+
+GPU = torch.cuda.is_available()
+#: Ratios to TRL's best that the CPU must reach.
+TARGETS = {
+    "full": {"short": 1.8, "toolcall": 1.8, "medical": 1.8, "agent": 7.5},
+    "lora": dict.fromkeys(WORKLOADS, 1.4),
+    "qlora": dict.fromkeys(WORKLOADS, 1.0),
+}
+METHODS = {"full": {}, "lora": {"lora_rank": 16}, "qlora": {"lora_rank": 16, "quantize": "nf4"}}
+
+
+def trl_settings(search: bool) -> dict[str, dict[str, Any]]:
+    """TRL's settings to try. Without `search`, on a CPU, the one that a search finds best."""
+    if not GPU:
+        others = {
+            "batch 2": {"per_device_train_batch_size": 2},
+            "batch 4": {"per_device_train_batch_size": 4},
+            "packed": {"packing": True},
+            "batch 1, checkpointing": {"gradient_checkpointing": True},
+        }
+        return {"batch 1": {}} | (others if search else {})
+    kernels = {"attention": "flash_attention_2"} if find_spec("flash_attn") else {}
+    found = {
+        f"batch {size}": {"per_device_train_batch_size": size, **kernels} for size in (8, 32)
+    } | {"packed": {"packing": True, "per_device_train_batch_size": 8, **kernels}}
+    if find_spec("liger_kernel"):
+        found |= {f"{name}, Liger": s | {"use_liger_kernel": True} for name, s in found.items()}
+    missing = [name for name in ("flash_attn", "liger_kernel") if not find_spec(name)]
+    if missing:
+        print(f"TRL is not at its best without {' and '.join(missing)}: install them.")
+    return found
+
+
+def matmul_rate() -> float:
+    """This machine's best FLOP/s on a large product, by the faster of torch's and our library."""
+    size, place = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if GPU else (2048, {})
+    a, b, best = torch.randn(size, size, **place), torch.randn(size, size, **place), float("inf")
+    for multiply in [torch.matmul, matmul] * 12:
+        started = time.perf_counter()
+        multiply(a, b.T)[0, 0].item()
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
+
+
+def measure(side: str, settings: dict[str, Any], common: dict[str, Any]) -> dict[str, Any]:
+    with TemporaryDirectory() as scratch:
+        job = Path(scratch, "job.json")
+        job.write_text(
+            json.dumps(common | {"side": side, "settings": settings, "scratch": scratch})
+        )
+        command = [sys.executable, str(Path(__file__).with_name("sides.py")), str(job)]
+        environment = os.environ | {"PULSE_TRAIN_CACHE": scratch}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if done.returncode:
+            sys.exit(f"{side} with {settings} failed:\n{done.stderr[-3000:]}")
+        result = json.loads(Path(scratch, "result.json").read_text())
+    # The first step warms up. Of the others the fastest counts: noise only ever adds time.
+    return result | {"time": min(result["seconds"][1:])}
+
+
+def compare(name: str, options: argparse.Namespace, rate: float) -> bool:
+    file = options.data / f"{name}-train.jsonl.gz"
+    if not file.exists():
+        print(f"{name}: skipped, as {file} is absent")
+        return True
+    samples = draw_step(file, options.model, WORKLOADS[name] * options.scale, options.seed)
+    labels, tokens = (
+        sum(f(s) for s in samples) for f in (lambda s: s.trained.sum(), lambda s: len(s.ids))
+    )
+    print(
+        f"\n{name}, {options.method}: {len(samples)} samples, {tokens} tokens, {labels} supervised"
+    )
+    method = METHODS[options.method]
+    ours = method | {
+        "micro_batch_size": options.micro_batch_size or (8 if GPU else 1 + (name == "agent"))
+    }
+    sides = [("pulse-train", "", ours)]
+    sides += [("trl", title, method | s) for title, s in trl_settings(options.search).items()]
+    results = []
+    with TemporaryDirectory() as scratch:
+        data = Path(scratch, "step.jsonl")
+        data.write_text("".join(json.dumps(as_record(sample)) + "\n" for sample in samples))
+        common = {"model": options.model, "data": str(data), "seq_length": SEQ_LENGTH}
+        for side, title, settings in sides:
+            result = measure(side, settings, common | {"steps": 1 + options.steps})
+            results.append(result)
+            share = (
+                f", {result['flops'] / result['time'] / rate:.0%} of the rate"
+                if "flops" in result
+                else ""
+            )
+            print(
+                f"  {side + ' ' + title:28} {labels / result['time']:9,.1f} supervised tokens/s, "
+                f"{result['memory'] / 2**30:5.2f} GiB, losses {result['losses'][0]:.5f} "
+                f"{result['losses'][1]:.5f}{share}",
+                flush=True,
+            )
+    mine, *theirs = results
+    # Adapters start from different random values, so only their first loss is the same.
+    steps, tolerance = 2 if options.method == "full" else 1, 2e-2 if GPU else 1e-3
+    agreeing = [
+        result
+        for result in theirs
+        if all(abs(result["losses"][n] - mine["losses"][n]) < tolerance for n in range(steps))
+    ]
+    if not agreeing:
+        print("  FAILED: the losses differ")
+        return False
+    ratio = min(result["time"] for result in theirs) / mine["time"]
+    target = None if GPU else TARGETS[options.method][name]
+    verdict = (
+        "" if target is None else f" (target {target}: {'met' if ratio >= target else 'MISSED'})"
+    )
+    print(f"  {ratio:.2f} times TRL's best{verdict}")
+    return ratio >= (target or 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument("--method", choices=METHODS, default="full")
+    parser.add_argument("--search", action="store_true", help="try all of TRL's settings")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--micro-batch-size", type=int)
+    parser.add_argument(
+        "--scale", type=int, default=8 if GPU else 1, help="multiplies a step's tokens"
+    )
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--data", type=Path, default=DATA, help="holds NAME-train.jsonl.gz")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+    rate = matmul_rate()
+    print(f"matrix products on this machine: {rate / 1e9:,.0f} GFLOP/s")
+    outcomes = [compare(name, options, rate) for name in options.workloads or WORKLOADS]
+    sys.exit(0 if all(outcomes) else 1)
+
+
+if __name__ == "__main__":
+    main()

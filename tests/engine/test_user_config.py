@@ -1,0 +1,82 @@
+"""A user's own DeepSpeed config."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from pulse_train import TrainConfig, UserError, train
+from pulse_train.engine.internals import deepspeed
+from tests.support.runs import assert_same_run, column, run
+
+SHIPPED = sorted((Path(__file__).parents[2] / "ds_configs").glob("*.json"))
+
+
+@pytest.fixture(scope="module")
+def alone(tiny, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("alone"), tiny)
+
+
+def written(tmp_path, content):
+    (tmp_path / "ds.json").write_text(json.dumps(content))
+    return tmp_path / "ds.json"
+
+
+@pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.stem)
+def test_each_shipped_config_runs_as_it_says(tiny, alone, tmp_path, file):
+    stages = 2 if file.stem == "pipeline" else 1
+    assert_same_run(run(tmp_path, tiny, ranks=2, pp=stages, deepspeed_config=file), alone)
+    used = (tmp_path / "deepspeed.json").read_text()
+    assert '"auto"' not in used
+    zero, asked = (json.loads(text)["zero_optimization"] for text in (used, file.read_text()))
+    assert zero["stage"] == asked["stage"]
+    assert zero.keys() & {"offload_optimizer", "offload_param"} == {
+        k for k in asked if "offload" in k
+    }
+
+
+def test_the_files_values_stand_in_for_flags(tiny, alone, tmp_path):
+    adam = {"lr": tiny["lr"], "eps": 1e-3, "weight_decay": 0.1, "betas": "auto"}
+    content = {
+        "gradient_accumulation_steps": 5,
+        "gradient_clipping": 0.5,
+        "optimizer": {"type": "AdamW", "params": adam},
+        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+    }
+    unsaid = dict.fromkeys(["lr", "adam_eps", "weight_decay", "clip_grad", "global_batch_size"])
+    folder = run(tmp_path / "run", tiny | unsaid, deepspeed_config=written(tmp_path, content))
+    assert_same_run(folder, alone)
+    used = json.loads((folder / "deepspeed.json").read_text())
+    assert used["zero_optimization"]["stage3_param_persistence_threshold"] == 0
+
+
+def test_the_files_scheduler_gives_deepspeeds_rates(tiny, tmp_path):
+    parameters = {"warmup_max_lr": tiny["lr"], "warmup_num_steps": 3, "total_num_steps": 6}
+    file = written(tmp_path, {"scheduler": {"type": "WarmupDecayLR", "params": parameters}})
+    train(TrainConfig(**tiny | {"train_iters": 6}, save=tmp_path / "run", deepspeed_config=file))
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    theirs, expected = deepspeed.runtime.lr_schedules.WarmupDecayLR(optimizer, **parameters), []
+    for _ in range(6):
+        theirs.step()
+        expected += theirs.get_last_lr()
+    assert column(tmp_path / "run", "lr") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "given", "message"),
+    [
+        ({"zero_optimization": {"stage": 2}}, {"zero_stage": 1}, "stage = 2 .* --zero-stage 1"),
+        ({"gradient_clipping": 1.0}, {}, "gradient_clipping = 1 .* --clip-grad 0.5"),
+        ({"train_micro_batch_size_per_gpu": 4}, {"micro_batch_size": 1}, "= 4 .*-batch-size 1"),
+        ({"bf16": {"enabled": False}}, {"bf16": True}, "bf16.enabled = False .* --bf16"),
+        ({"fp16": {"enabled": True}}, {"bf16": True}, "fp16.enabled = True .* --bf16"),
+        ({"gradient_accumulation_steps": 2}, {}, "steps = 2 .* --global-batch-size 5"),
+        ({"optimizer": {"type": "Lamb"}}, {}, "cannot honour optimizer.type"),
+        ({"zero_optimization": {"stagee": 1}}, {}, "DeepSpeed refuses .*stagee"),
+    ],
+)
+def test_a_contradiction_names_both_sides(tiny, tmp_path, content, given, message):
+    file = written(tmp_path, content)
+    with pytest.raises(UserError, match=message):
+        train(TrainConfig(**tiny, **given, save=tmp_path / "run", deepspeed_config=file))

@@ -1,0 +1,59 @@
+import subprocess
+import sys
+
+import pytest
+
+import pulse_train
+from pulse_train.cli import COMMANDS
+from tests.support.runs import command, flags
+
+
+def test_help_imports_nothing_heavy_and_leaves_out_idle_flags():
+    script = (
+        "import contextlib, sys\n"
+        "from pulse_train.cli import COMMANDS, dispatch\n"
+        "for words in [[], *map(str.split, COMMANDS)]:\n"
+        "    with contextlib.suppress(SystemExit):\n"
+        "        dispatch([*words, '--help'])\n"
+        "assert not {'torch', 'numpy', 'transformers'} & set(sys.modules)\n"
+    )
+    text = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert all(f"usage: pulse-train {name} " in text for name in COMMANDS)
+    assert "--global-batch-size" in text
+    assert "--num-layers" not in text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["trian"], "Did you mean train?"),
+        (["train", "--model", "m"], "--save is required"),
+        (["--local_rank=0", "train", "--bogus"], "Unknown flag --bogus"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_one_line(words, message):
+    result = command(*words)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+
+
+def test_a_mistake_on_several_ranks_is_still_one_message(tiny, tmp_path):
+    words = flags(tiny | {"save": tmp_path, "nproc": 2, "data_path": [tmp_path / "gone.jsonl"]})
+    result = command("train", *words)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "gone.jsonl" in result.stderr
+
+
+def test_chat_reads_turns_from_standard_input(tiny, tmp_path):
+    pulse_train.train(pulse_train.TrainConfig(**tiny, save=tmp_path))
+    turns = "how hot\n/reset\nhow hot\n/exit\nnever read\n"
+    result = command("chat", "--model", tmp_path, "--max-new-tokens", 4, input=turns)
+    assert result.returncode == 0
+    half = len(result.stdout) // 2
+    assert result.stdout[:half] == result.stdout[half:] != ""
+
+
+def test_the_public_api_is_what_was_promised():
+    promised = {"EvalConfig", "Score", "TrainConfig", "TrainResult", "TrainingError", "UserError"}
+    assert set(pulse_train.__all__) == promised | {"evaluate", "packing_map", "train"}
+    assert all(callable(getattr(pulse_train, name)) for name in pulse_train.__all__)
