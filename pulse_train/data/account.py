@@ -52,6 +52,7 @@ def _source_account(corpus: Corpus, number: int, reasons: Counter[str]) -> dict[
     if passed_over := selection.source.passed_over:
         notes[f"files that are not data, such as {passed_over[0]}"] = len(passed_over)
     return {
+        "files": len({part.file for part in selection.parts}),
         "records": selection.records,
         "accepted": int(np.count_nonzero(np.diff(corpus.records[own], prepend=-1))),
         "set_aside": dict(reasons),
@@ -90,6 +91,10 @@ def describe(name: str, corpus: Corpus) -> list[str]:
 def remarks(facts: dict[str, Any]) -> list[str]:
     """What a source's account tells beyond its sums and its set-aside records."""
     lines = []
+    if facts["files"] > 1:
+        lines.append(f"files: {facts['files']}")
+    if len(facts["shapes"]) > 1:
+        lines.append("several shapes: " + ", ".join(f"{k} {n}" for k, n in facts["shapes"].items()))
     if facts["held_out"]:
         lines.append(f"further records, held out by --split: {facts['held_out']}")
     if facts["not_read"]:

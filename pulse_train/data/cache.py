@@ -12,6 +12,7 @@ from filelock import FileLock
 from tqdm import tqdm
 from xxhash import xxh3_128
 
+from pulse_train import __version__
 from pulse_train.config.data import DataOptions
 from pulse_train.data import store, tokenizing
 from pulse_train.data.dialogue import Notes
@@ -22,7 +23,7 @@ from pulse_train.data.tokenizing import NO_LABELS, Encoder, chunks
 from pulse_train.errors import UserError
 
 #: The options, beside the template's, that change what a file's records mean.
-_READING = (
+READING = (
     "field",
     "speaker",
     "max_context_length",
@@ -64,8 +65,9 @@ def tokenize_file(
                     _fill(folder, file, encoder, shard)
                     return folder
                 except UserError:
-                    # Once the file is mended it has another key.
-                    shutil.rmtree(folder)
+                    # A mended file has another key. Long work is kept for --skip-bad-records.
+                    if not (folder / "progress.json").exists():
+                        shutil.rmtree(folder)
                     raise
     if not encoder.options.skip_bad_records:
         for record in store.read_set_aside(folder):
@@ -82,8 +84,8 @@ def _key(file: File, encoder: Encoder) -> str:
                     content.update(block)
     except OSError as error:
         raise UserError(f"{error.filename or file.name}: {error.strerror}.") from None
-    reading = [getattr(encoder.options, name) for name in _READING]
-    layout = store.VERSION, tokenizing.CHUNK_CHARACTERS
+    reading = [getattr(encoder.options, name) for name in READING]
+    layout = __version__, store.VERSION, tokenizing.CHUNK_CHARACTERS
     parts = layout, content.hexdigest(), file.kind_by_name(), reading, encoder.template.fingerprint
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 

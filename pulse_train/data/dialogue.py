@@ -23,6 +23,9 @@ class Role(Enum):
     #: A system message after the first turn. That format has no speaker for it.
     SYSTEM = "system"
 
+    # Enum's own hash is written in Python, and every turn is looked up by its role.
+    __hash__ = object.__hash__
+
 
 #: The roles in which the model speaks.
 MODEL_ROLES = (Role.HELPER, Role.RECORD, Role.COMMAND)

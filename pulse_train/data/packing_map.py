@@ -55,6 +55,8 @@ class PackingMap:
         tokenizer = Tokenizer(pretrained)
         self._interpreter = Interpreter(options, tokenizer)
         self._template = PulseTemplate(tokenizer, add_bos=options.add_bos)
+        #: For `tokenizer.chat_template`: it renders messages as this function tokenizes them.
+        self.chat_template = self._template.jinja
         #: In this process: `records`, `accepted`, `samples`, and each reason for a loss.
         self.counts: Counter[str] = Counter()
 

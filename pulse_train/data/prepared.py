@@ -6,7 +6,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from pulse_train.data.cache import tokenize_file
+from pulse_train.data.cache import READING, tokenize_file
 from pulse_train.data.reading.files import MANIFESTS, File
 from pulse_train.data.sources import Source
 from pulse_train.data.store import TokenStore, write_json
@@ -36,6 +36,7 @@ def write_prepared(
         "shards": shards,
         "tokenizer": encoder.template.tokenizer.fingerprint,
         "template": to_recipe(encoder.template),
+        "flags": {name: getattr(encoder.options, name) for name in READING},
         "sources": [
             {
                 "name": source.name,

@@ -1,5 +1,6 @@
 """From raw records to batches of tokens, on all cores and in bounded memory."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -95,8 +96,10 @@ class Encoder:
             contents[number] = content
             if type(content) is Dialogue:
                 for turn in content.turns:
-                    if turn.trained and (not turn.text or turn.text.isspace()):
-                        notes["empty replies, trained as such"] += 1
+                    if not turn.text or turn.text.isspace():
+                        notes[
+                            "empty replies, trained as such" if turn.trained else "empty turns"
+                        ] += 1
         samples, owners = [], []
         results = self.template.encode(list(contents.values()), notes)
         for number, result in zip(contents, results, strict=True):
@@ -166,6 +169,10 @@ def _become_worker(encoder: Encoder) -> None:
     global _worker
     _worker = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # The collector would walk the parent's objects, and so copy the pages that hold them.
+    gc.freeze()
+    # A chunk's objects all die with it, so it is in vain to look for cycles among them.
+    gc.set_threshold(100_000)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

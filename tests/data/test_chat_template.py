@@ -201,6 +201,13 @@ def test_users_cannot_spell_a_turn_unless_they_ask_to(corpus_of, kind):
     assert parsed[-1].ids.tolist() == stock_ids(tokenizer, messages)
 
 
+def test_no_field_that_a_template_writes_can_spell_a_special_token(corpus_of):
+    tokenizer = chat_tokenizer(CHATML.replace("m.role", "m.role + (m.name or '')"))
+    corpus = corpus_of(tokenizer, [says("user", "a", name="</s>"), says("assistant", "b")])
+    assert "user</s>" in text_of(corpus[0].ids.tolist(), tokenizer)
+    assert tokenizer.eos_id not in corpus[0].ids
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_the_pieces_of_a_long_chat_repeat_the_system_message(corpus_of, style):
     tokenizer = chat_tokenizer(style)

@@ -123,6 +123,13 @@ def test_plain_text_is_a_sample_for_each_line_or_each_file(load, tmp_path, token
     assert texts(text_unit="file") == ["text\n[1] a, b\n\n{x} c</s>"]
 
 
+@pytest.mark.parametrize("content", ["text, it says\nand more\nand more\nand, more", "a b\0\nc d"])
+def test_prose_is_not_taken_for_a_table_or_for_binary(load, tmp_path, tokenizer, content):
+    corpus = load(save(tmp_path / "d", content)).train
+    texts = [text_of(ids[:-1], tokenizer) for ids, _ in samples_of(corpus)]
+    assert texts == content.split("\n")
+
+
 def test_another_encoding_is_named_and_then_read(load, tmp_path, tokenizer):
     path = save(tmp_path / "d.csv", "text\na café\n".encode("cp1252"))
     with pytest.raises(UserError, match=r"d.csv:2: .*--data-encoding"):
@@ -161,6 +168,7 @@ REFUSED = {
     "very deep array": ("[" * 100_000, "limit of 64 levels"),
     "spreadsheet": (b"PK\x03\x04abc", "save it as CSV"),
     "lfs": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "ids without an index": (np.arange(1, 3000, 7, dtype="<u2").tobytes(), "is binary"),
     "binary": (bytes(range(1, 256)) + bytes(40), "is binary"),
 }
 

@@ -58,7 +58,9 @@ def test_under_datasets_it_gives_the_samples_that_training_has(load, tmp_path, s
 def test_nothing_is_left_out_unseen(caplog):
     turns = [("to user", "a"), ("narrator", "a"), ("from user", "a"), ("to user", "a " * 99)]
     batch = columns([dialogue(turn) for turn in turns])
-    with pytest.raises(UserError, match=r"Record 2: unknown speaker 'narrator'.*skip_bad_records"):
+    with pytest.raises(
+        UserError, match=r"Record 2: turn 1: unknown speaker 'narrator'.*skip_bad_records"
+    ):
         packing_map(make_tokenizer(), 40)(batch)
     function = packing_map(make_tokenizer(), 40, overlong="drop", skip_bad_records=True)
     assert len(function(batch)["input_ids"]) == 1

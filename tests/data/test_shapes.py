@@ -151,7 +151,7 @@ def test_what_is_not_read_is_told(load, tmp_path):
     ("record", "reason", "message"),
     [
         (dialogue(("narrator", "a")), "unknown_speaker", "unknown speaker 'narrator'.*--speaker"),
-        (dialogue(("to user", None)), "bad_field", "text of turn 1 must be a string"),
+        (dialogue(("to user", None)), "bad_field", "turn 1: the text must be a string"),
         (dialogue(("to user", "\ud83d")), "bad_encoding", "half a surrogate"),
         ({"digs": {"speaker": ["to user"], "text": []}}, "bad_field", "differ in length"),
         ({"digs": 3}, "bad_field", "list of objects"),

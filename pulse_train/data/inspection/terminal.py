@@ -31,7 +31,7 @@ def to_text(data: Data, report: dict[str, Any], colour: bool) -> str:
 
 def _findings(facts: dict[str, Any]) -> list[str]:
     lines = []
-    if facts["shapes"]:
+    if facts["shapes"] and all(len(own["shapes"]) < 2 for own in facts["sources"].values()):
         lines.append("shapes: " + ", ".join(f"{k} {n}" for k, n in facts["shapes"].items()))
     lines.append(f"supervised share: {facts['supervised_share']:.1%}")
     if "packing_efficiency" in facts:

@@ -85,8 +85,8 @@ class Container:
         if filled[0].startswith('{"') or objects * 2 > len(filled):
             return json_text.read_lines(text, self._name)
         header = tables.find_header(first_lines, self._is_shape)
-        # A text may well have a line that reads "text".
-        if header and (len(header.columns) > 1 or self._named == "table"):
+        # Prose may well have a line such as "text, and more".
+        if header and (self._named == "table" or tables.is_regular(head.split("\n"), header)):
             if above := sum(bool(line.strip()) for line in first_lines[: header.line - 1]):
                 self.notes["lines above the header, not read"] = above
             return tables.read_rows(text, self._name, header)

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -12,6 +13,7 @@ from pulse_train.data.reading import records
 from pulse_train.errors import UserError
 
 _BUFFER = 1 << 16
+_CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 _BOMS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -88,11 +90,15 @@ def _encoding(head: bytes, name: str, default: str) -> str:
             return encoding
     if b"\0" not in head or codecs.lookup(default).name.startswith(("utf-16", "utf-32")):
         return default
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    # In UTF-16, one byte of every ASCII character is zero, and always the same one.
-    if min(even, odd) * 10 < max(even, odd) > len(head) / 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
+    # Fixed-width exports leave the odd NUL in a text.
+    if len(_CONTROL.findall(head.decode("latin-1"))) <= 1 + len(head) / 100:
+        return default
+    for encoding in ("utf-16-le", "utf-16-be"):
+        # Any bytes are some UTF-16. Records in it have much ASCII, and no control characters.
+        text = head.decode(encoding, "replace")
+        if not _CONTROL.search(text) and len(text.encode("ascii", "ignore")) > len(text) / 5:
+            return encoding
     raise UserError(
         f"{name} is binary, and not Parquet, Arrow or a .bin file with its .idx. "
-        "If it is an archive, unpack it."
+        "If it is an archive, unpack it. If it is text, name its --data-encoding."
     )

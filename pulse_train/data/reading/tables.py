@@ -41,6 +41,16 @@ def find_header(head: list[str], is_shape: Callable[[list[str]], bool]) -> Heade
     return next((header for header in headers(head) if is_shape(header.columns)), None)
 
 
+def is_regular(head: list[str], header: Header) -> bool:
+    """Whether most rows under `header` have its number of cells, as lines of prose do not."""
+    rows = csv.reader(head[header.line :], delimiter=header.separator, skipinitialspace=True)
+    try:
+        counts = [len(row) for row in rows if any(map(str.strip, row))]
+    except csv.Error:
+        return False
+    return len(header.columns) > 1 and counts.count(len(header.columns)) * 2 >= len(counts) > 0
+
+
 def read_rows(text: IO[str], name: str, header: Header) -> Iterator[Raw]:
     named = [column for column in header.columns if column]
     for column in named:

@@ -40,7 +40,7 @@ def _shapes(options: RecordOptions, tokenizer: Tokenizer) -> list[Shape]:
         Shape("messages", ("messages",), setting, messages.read_messages),
         Shape("ShareGPT", ("conversations",), setting, messages.read_messages),
         Shape("Alpaca", ("instruction", "output"), ("input", "history", *setting), read_alpaca),
-        Shape("Alpaca", ("input", "output"), ("history", *setting), read_alpaca),
+        Shape("input/output", ("input", "output"), ("history", *setting), read_alpaca),
         *(
             Shape(
                 "/".join(pair), pair, ("history", *setting), PairReader(*pair, options, tokenizer)

@@ -29,14 +29,18 @@ class PairReader:
         options = self._options
         context = self._side(record, self._first, Role.USER, options.max_context_length, fields)
         target = self._side(record, self._second, Role.HELPER, options.max_target_length, fields)
-        if options.parse_special_tokens and isinstance(record[self._first], str):
-            # The user has rendered the template already.
+        if options.parse_special_tokens and self._is_rendered(record):
             whole = "".join(turn.text for turn in context + target)
             prompt = "" if options.train_on == "all" else context[0].text
             return Document([whole], usual_bos=True, prompt=prompt)
         for turn in context:
             turn.trained = False
         return dialogue(record, _history(record, fields) + context + target, fields)
+
+    def _is_rendered(self, record: dict[str, Any]) -> bool:
+        """Whether the record is two texts, with nothing left for a template to place."""
+        texts = all(isinstance(record[key], str) for key in (self._first, self._second))
+        return texts and not any(map(record.get, ("system", "history", "tools", "functions")))
 
     def _side(
         self, record: dict[str, Any], key: str, role: Role, limit: int | None, fields: Fields

@@ -61,11 +61,11 @@ class ChatTemplate(Template):
     def _dialogue(self, dialogue: Dialogue, notes: Notes) -> list[Draft]:
         talk = to_conversation(dialogue, self._habits, notes)
         if not self.settings.parse_special_tokens:
-            texts = [dialogue.instruction or "", str(talk.tools), *(t.text for t in dialogue.turns)]
-            if count := sum(map(self.tokenizer.count_spelt, texts)):
+            texts = [dialogue.instruction or "", *(turn.text for turn in dialogue.turns)]
+            if count := self.tokenizer.count_spelt("\n".join([*texts, str(dialogue.tools)])):
                 notes[SPELT] += count
-                protect = self._renderer.protect
-                talk = Conversation(protect(talk.messages), protect(talk.tools), talk.trained)
+            protect = self._renderer.protect
+            talk = Conversation(protect(talk.messages), protect(talk.tools), talk.trained)
         if not talk.messages:
             return []
         views = [self._whole(talk)] if self.settings.train_on == "all" else self._views(talk, notes)
@@ -76,7 +76,7 @@ class ChatTemplate(Template):
                 views[-1].text, message["content"]
             ):
                 notes[f"{message['role']} messages that the template leaves out or alters"] += 1
-        return [self._draft(view, self._exchanges(talk, view)) for view in views]
+        return [self._draft(talk, view) for view in views]
 
     def _views(self, talk: Conversation, notes: Notes) -> list[_View]:
         count, views = len(talk.messages), []
@@ -143,7 +143,7 @@ class ChatTemplate(Template):
         return content in text or self._renderer.finish(content) in text
 
     def _exchanges(self, talk: Conversation, view: _View) -> list[int]:
-        """Where in the view's text each exchange starts, or nothing if there is no telling."""
+        """Where each exchange starts in the view's text, if there are several and one can tell."""
         marked, answered, count = [], True, 0
         for message in talk.messages[: view.count]:
             if message["role"] == "user" and answered:
@@ -153,7 +153,7 @@ class ChatTemplate(Template):
                 answered, count = False, count + 1
             answered |= message["role"] == "assistant"
             marked.append(message)
-        if count < 2 and marked[0]["role"] != "system" and not talk.tools:
+        if count < 2:
             return []
         parts = self._renderer.render(marked, talk.tools).split(USER_PROBE)
         if "".join(parts) != view.text and marked[-1]["role"] == "assistant":
@@ -169,9 +169,10 @@ class ChatTemplate(Template):
             return starts
         return [view.text.rindex(opening, 0, start) for start in starts]
 
-    def _draft(self, view: _View, exchanges: list[int]) -> Draft:
+    def _draft(self, talk: Conversation, view: _View) -> Draft:
         """Text is tokenized apart between special tokens, so places are counted from those."""
         text, only_marked = view.text, self.tokenizer.only_marked
+        exchanges = self._exchanges(talk, view)
         marks = [m.span() for m in self.tokenizer.marked.finditer(text) if only_marked[int(m[1])]]
         ends = [stop for _, stop in marks]
         places = [*exchanges, *(place for span in view.spans for place in span)]
@@ -182,7 +183,9 @@ class ChatTemplate(Template):
             for count, place in zip(passed, places, strict=True)
         ]
         head, body = "", text
-        if exchanges and (count := bisect_right(marks, (exchanges[0], len(text)))):
+        # All that comes before the user's first words may be the same in the next record.
+        question = next((m["content"] for m in talk.messages if m["role"] == "user"), "")
+        if count := bisect_right(ends, text.find(question.strip())):
             head, body = text[: marks[count - 1][1]], text[marks[count - 1][0] :]
 
         def finish(head_ids: Ids, *parts: Ids) -> Encoded:

@@ -10,6 +10,7 @@ from pulse_train.config.options import flag
 from pulse_train.data.templates.chat import ChatTemplate
 from pulse_train.data.templates.encoded import Settings, Template
 from pulse_train.data.templates.pulse import PulseTemplate, pulse_jinja
+from pulse_train.data.templates.rendering import own_template
 from pulse_train.data.tokenizer import Tokenizer
 from pulse_train.errors import UserError, did_you_mean
 
@@ -19,7 +20,7 @@ def choose_template(
 ) -> Template:
     """The template that the flags ask for. The data is looked at only if they leave it open."""
     settings, name = _settings(options), options.template
-    own = _own_template(tokenizer)
+    own = own_template(tokenizer)
     if name is None or name.lower() == "chat":
         # A model that was trained with the pulse template carries it as its chat template.
         for add_bos in (False, True):
@@ -77,11 +78,6 @@ def from_recipe(
 
 def _settings(options: RecordOptions) -> dict[str, Any]:
     return {name: getattr(options, name) for name in asdict(Settings())}
-
-
-def _own_template(tokenizer: Tokenizer) -> str | None:
-    own = tokenizer.pretrained.chat_template
-    return own.get("default") if isinstance(own, dict) else own
 
 
 def _read_jinja(name: str) -> str:

@@ -76,7 +76,7 @@ def _reply(turns: list[Turn], habits: Habits, notes: Notes) -> Message | None:
             texts.append(turn.text)
             message |= turn.details or {}
         elif turn.role is Role.RECORD and habits.reasoning:
-            message["reasoning_content"] = turn.text
+            message["reasoning_content"] = message["thinking"] = turn.text
         elif turn.role is Role.RECORD:
             notes["reasoning texts left out, as the template has no place for them"] += 1
         elif habits.calls and (spelt := calls_in(turn.text)):

@@ -90,7 +90,7 @@ def learn_habits(renderer: Renderer, tokenizer: Tokenizer) -> Habits:
         tools=shows(user, tools=[tool]),
         calls=calls,
         results=shows(user, asked, _says("tool", PROBE, tool_call_id=id)),
-        reasoning=shows(user, _says("assistant", "Hello", reasoning_content=PROBE)),
+        reasoning=shows(user, _says("assistant", "Hello", reasoning_content=PROBE, thinking=PROBE)),
         needs_ids=calls and not shows(user, caller(PROBE)),
         keeps_prompt=before.startswith(prompt),
         lead=before[len(shared_start(before, prompt)) :],

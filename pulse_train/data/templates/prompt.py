@@ -1,7 +1,7 @@
 """The generation prompt of a conversation."""
 
 from pulse_train.data.dialogue import BadRecord
-from pulse_train.data.templates.rendering import Message, Renderer
+from pulse_train.data.templates.rendering import Message, Renderer, own_template
 from pulse_train.data.tokenizer import Tokenizer
 from pulse_train.errors import UserError
 
@@ -11,9 +11,10 @@ def prompt_ids(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
 
     A special token that a message spells out stays text.
     """
-    if not tokenizer.pretrained.chat_template:
+    if not (jinja := own_template(tokenizer)):
         raise UserError(f"The tokenizer of {tokenizer.pretrained.name_or_path} has no template.")
-    renderer = Renderer(tokenizer)
+    renderer = Renderer(tokenizer, jinja)
+    messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
     try:
         text = renderer.render(renderer.protect(messages), prompt=True)
     except BadRecord as error:

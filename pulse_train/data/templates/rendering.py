@@ -13,11 +13,28 @@ from pulse_train.errors import UserError
 Message = dict[str, Any]
 
 
+def own_template(tokenizer: Tokenizer) -> str | None:
+    """The tokenizer's chat template. Of several, the default one."""
+    own = tokenizer.pretrained.chat_template
+    return own.get("default") if isinstance(own, dict) else own
+
+
 class Renderer:
     """`render` takes values that went through `protect`, and gives a string to encode."""
 
-    def __init__(self, tokenizer: Tokenizer, jinja: str | None = None) -> None:
-        self._tokenizer, self._jinja = tokenizer, jinja
+    def __init__(self, tokenizer: Tokenizer, jinja: str) -> None:
+        # apply_chat_template copies its arguments three times over, which takes longer than the
+        # rendering. This is the template that it would run; the tests compare the two.
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        self._tokenizer = tokenizer
+        try:
+            self._template = _compile_jinja_template(jinja)
+        except TemplateSyntaxError as error:
+            raise UserError(
+                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
+            ) from None
+        self._variables = {**tokenizer.pretrained.special_tokens_map, "documents": None}
         # Letters and digits pass unchanged through filters such as trim and tojson.
         self._secret = "x" + secrets.token_hex(8)
         self._protected = re.compile(f"{self._secret}([0-9a-f]+)x")
@@ -37,17 +54,12 @@ class Renderer:
     ) -> str:
         """The text of `messages`, with the generation prompt if `prompt`. Raises `BadRecord`."""
         try:
-            text = self._tokenizer.pretrained.apply_chat_template(
-                messages,
+            text = self._template.render(
+                self._variables,
+                messages=messages,
                 tools=tools or None,
-                chat_template=self._jinja,
                 add_generation_prompt=prompt,
-                tokenize=False,
             )
-        except TemplateSyntaxError as error:
-            raise UserError(
-                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
-            ) from None
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRecord("template_refused", f"the chat template says: {error}") from None
         return self.finish(text)
