@@ -1,0 +1,193 @@
+"""How fast data gets from a file into the token cache, against peers in the same run.
+
+python benchmarks/data_prepare.py rate    text that does not repeat, against the bare tokenizer
+python benchmarks/data_prepare.py chat    the same under a chat template
+python benchmarks/data_prepare.py agent   a repeated instruction, against a per-turn datasets.map
+python benchmarks/data_prepare.py scale   time and memory for ten times the data
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+from data_workloads import DATA, MODEL, fresh_records, in_turn, real_records, write_records
+
+from pulse_train.config.data import DataOptions
+from pulse_train.data.dialogue import Role
+from pulse_train.data.loading import load_data
+from pulse_train.data.templates.pulse import TAGS
+from pulse_train.data.tokenizer import Tokenizer, load_tokenizer
+from pulse_train.data.tokenizing import cores
+
+
+def turns(record: dict[str, Any]) -> list[str]:
+    texts = [TAGS[Role(dig["speaker"])] + dig["text"] for dig in record["digs"]]
+    return [TAGS[Role.SYSTEM] + record["instruction"], *texts]
+
+
+def ours(path: Path, tokenizer: Tokenizer, scratch: Path, template: str = "pulse") -> int:
+    """From the file to a corpus, with an empty cache. Returns the number of tokens."""
+    cache = tempfile.mkdtemp(dir=scratch)
+    options = DataOptions(data_path=[str(path)], data_cache_path=cache, template=template)
+    return int(load_data(options, tokenizer, 1 << 20).train.lengths.sum())
+
+
+def bare(texts: list[str], tokenizer: Tokenizer, batch: int) -> None:
+    """Texts that are in memory already, and ids that nobody reads."""
+    backend = tokenizer.pretrained.backend_tokenizer
+    for start in range(0, len(texts), batch):
+        backend.encode_batch_fast(texts[start : start + batch], add_special_tokens=False)
+
+
+def per_turn(batch: dict[str, list[Any]], pretrained: Any) -> dict[str, list[list[int]]]:
+    rows: dict[str, list[list[int]]] = {"input_ids": [], "labels": []}
+    for instruction, digs in zip(batch["instruction"], batch["digs"], strict=True):
+        ids, labels = [], []
+        for text in turns({"instruction": instruction, "digs": digs}):
+            own = [*pretrained.encode(text, add_special_tokens=False), pretrained.eos_token_id]
+            ids += own
+            labels += own if text.startswith(("Helper", "Command", "Record")) else [-100] * len(own)
+        rows["input_ids"].append(ids)
+        rows["labels"].append(labels)
+    return rows
+
+
+def mapped(path: Path, tokenizer: Tokenizer, scratch: Path, processes: int | None) -> int:
+    """The usual script. It is spared hashing its function, and `load_dataset`'s look at the hub."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    dataset = datasets.Dataset.from_json(str(path), cache_dir=tempfile.mkdtemp(dir=scratch))
+    result = dataset.map(
+        partial(per_turn, pretrained=tokenizer.pretrained),
+        batched=True,
+        num_proc=processes,
+        remove_columns=dataset.column_names,
+        new_fingerprint="mapped",
+    )
+    # datasets leaves the tokenizer's threads switched off, which would slow the other sides.
+    os.environ.pop("TOKENIZERS_PARALLELISM", None)
+    return sum(len(chunk.flatten()) for chunk in result.data["input_ids"].chunks)
+
+
+def compare(times: dict[str, list[float]], tokens: int, peer: str, target: str) -> None:
+    for name, seconds in times.items():
+        print(f"{name:<28}{median(seconds):8.3f} s{tokens / median(seconds):12,.0f} tokens/s")
+    best = min((name for name in times if name.startswith(peer)), key=lambda n: median(times[n]))
+    ratios = [theirs / own for theirs, own in zip(times[best], times["pulse-train"], strict=True)]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"against {best}: {median(ratios):.2f} times its rate ({spread}); {target}")
+
+
+def rate(scratch: Path, records: int, rounds: int) -> None:
+    tokenizer, data = load_tokenizer(MODEL), list(fresh_records(records))
+    path, texts = write_records(scratch / "d", data), [t for record in data for t in turns(record)]
+    tokens = ours(path, tokenizer, scratch)
+    encode = partial(
+        tokenizer.pretrained.backend_tokenizer.encode_batch_fast, add_special_tokens=False
+    )
+    batches = (encode(texts[start : start + 1024]) for start in range(0, len(texts), 1024))
+    assert tokens == sum(len(ids) + 1 for batch in batches for ids in batch), "the two sides differ"
+    sides: dict[str, Any] = {"pulse-train": partial(ours, path, tokenizer, scratch)}
+    for batch in (256, 2048):
+        sides[f"bare, batches of {batch}"] = partial(bare, texts, tokenizer, batch)
+    compare(in_turn(sides, rounds), tokens, "bare", "the target is 0.90")
+
+
+def chat(scratch: Path, records: int, rounds: int) -> None:
+    tokenizer, data = load_tokenizer(f"{MODEL}-Instruct"), list(fresh_records(records))
+    roles = ["system", "user", "assistant"]
+    texts = []
+    for record in data:
+        said = [record["instruction"], *(dig["text"] for dig in record["digs"])]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, said, strict=True)]
+        texts.append(tokenizer.pretrained.apply_chat_template(messages, tokenize=False))
+    run = partial(ours, write_records(scratch / "d", data), tokenizer, scratch, "chat")
+    sides: dict[str, Any] = {"pulse-train": run}
+    for batch in (256, 2048):
+        sides[f"bare, batches of {batch}"] = partial(bare, texts, tokenizer, batch)
+    compare(in_turn(sides, rounds), run(), "bare", "the target is 0.90")
+
+
+def agent(scratch: Path, records: int, rounds: int) -> None:
+    real_records("agent")
+    tokenizer, path = load_tokenizer(MODEL), DATA / "agent-train.jsonl.gz"
+    tokens = ours(path, tokenizer, scratch)
+    assert tokens == mapped(path, tokenizer, scratch, None), "the two sides differ"
+    sides = {
+        "pulse-train": partial(ours, path, tokenizer, scratch),
+        "per-turn map, one process": partial(mapped, path, tokenizer, scratch, None),
+        "per-turn map, all cores": partial(mapped, path, tokenizer, scratch, cores()),
+    }
+    compare(in_turn(dict(sides), rounds), tokens, "per-turn", "the target is 3")
+
+
+#: Runs `data prepare`, and tells when its start-up is over, since that does not grow.
+_PREPARE = """
+import sys, time
+from pulse_train.cli import dispatch
+from pulse_train.commands import data_prepare
+write = data_prepare.write_prepared
+def timed(*arguments):
+    start = time.perf_counter()
+    stores = write(*arguments)
+    print(time.perf_counter() - start, file=sys.stderr)
+    return stores
+data_prepare.write_prepared = timed
+dispatch(sys.argv[1:])
+"""
+
+
+def _prepare(path: Path, scratch: Path) -> tuple[float, float]:
+    """Seconds without start-up, and the peak of all the processes' memory in MB (PSS)."""
+    output = tempfile.mkdtemp(dir=scratch)
+    words = ["data", "prepare", "--model", MODEL, "--data-path", str(path), "--output", output]
+    command, peak = [sys.executable, "-c", _PREPARE, *words], 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
+        parent = psutil.Process(run.pid)
+        while run.poll() is None:
+            try:
+                peak = max(
+                    peak, sum(p.memory_full_info().pss for p in [parent, *parent.children()])
+                )
+            except psutil.Error:
+                continue
+            time.sleep(0.25)
+        told = run.communicate()[1].decode()
+    assert run.returncode == 0, told
+    return float(told.split()[-1]), peak / 1e6
+
+
+def scale(scratch: Path, records: int, rounds: int) -> None:
+    paths = [write_records(scratch / f"{n}", fresh_records(records * n)) for n in (1, 10)]
+    runs = [[_prepare(path, scratch) for path in paths] for _ in range(rounds)]
+    for at, (what, target) in enumerate((("seconds", 11), ("MB", 1.5))):
+        small, large = (median(run[size][at] for run in runs) for size in (0, 1))
+        print(f"{what}: {small:.1f} and {large:.1f}, {large / small:.2f} times; at most {target}")
+
+
+def main() -> None:
+    parts = {"rate": rate, "chat": chat, "agent": agent, "scale": scale}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--records", type=int, default=12_000)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    print(json.dumps(vars(arguments) | {"cores": cores()}))
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[arguments.part](Path(scratch), arguments.records, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
