@@ -39,6 +39,8 @@ class Engine:
     ) -> None:
         """`model` is a `Stage` for the pipeline engine, and anything else for the plain one."""
         self._grid, self._stage = grid, model if isinstance(model, Stage) else None
+        if self._stage is not None:
+            self._stage.ready()
         self._rows = config.micro_batch_size * grid.layout.data
         self._trained = [p for p in model.parameters() if p.requires_grad]
         self._frozen = [p for p in model.parameters() if not p.requires_grad]
@@ -56,8 +58,8 @@ class Engine:
         self.restore({"adam_steps": 0, "loss_scale": {}})
         self._own_norm: Tensor | None = None
         self._clip = config.clip_grad
-        self._divided = bool(config.zero_stage)
-        if not self._divided:
+        self._zero_stage = config.zero_stage
+        if not self._zero_stage:
             self._adam.register_step_pre_hook(self._clip_gradients)
             if grid.layout.data == 1:
                 internals.skip_gradient_exchange(self._engine)
@@ -98,6 +100,13 @@ class Engine:
         for parameter in self._frozen:
             placement_of(parameter).fill(*internals.held_values(parameter), source)
 
+    def owned_frozen(self) -> Iterator[tuple[Part, Tensor]]:
+        """As `owned`, for weights that a script has frozen within a model that is saved whole."""
+        for parameter in self._frozen:
+            mine = self._zero_stage == 3 or self._grid.data_rank == 0
+            if mine and placement_of(parameter).owner:
+                yield from placement_of(parameter).views(*internals.held_values(parameter))
+
     def load(self, kind: str, source: Source) -> None:
         """Read this rank's share of the trained weights, or of one of Adam's moments."""
         for parameter, start, values in self._shares(kind):
@@ -109,7 +118,7 @@ class Engine:
         """This rank's rectangles of the trained tensors. Over all ranks, each element is in one."""
         grid = self._grid
         for number, (parameter, start, values) in enumerate(self._shares(kind)):
-            mine = self._divided or number % grid.layout.data == grid.data_rank
+            mine = self._zero_stage or number % grid.layout.data == grid.data_rank
             if mine and placement_of(parameter).owner:
                 yield from placement_of(parameter).views(values, start)
 

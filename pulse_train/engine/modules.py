@@ -46,21 +46,30 @@ class Stage(deepspeed.PipelineModule):
                 layers, topology=topology, partition_method="uniform", dynamic_shape=True
             )
         self.jobs: deque[Job] = deque()
+        self.anchors = nn.ParameterList()
+        # In a tuple, so that it is not registered as a second child.
+        self._own, self._ends = (model,), grid.ends_group
+
+    @property
+    def model(self) -> Llama:
+        return self._own[0]
+
+    def ready(self) -> None:
+        """Call once it is settled which parameters train, before the engine starts."""
+        model = self.model
+        if model.last and (table := model.tied_table()) is not None:
+            internals.count_on_other_stage(table)
         # ZeRO takes the norm of each optimizer group across the stages, so every stage needs both
         # groups; and the first stage's output needs a gradient even if nothing in it trains.
         held = {parameter.ndim for parameter in model.parameters() if parameter.requires_grad}
-        blanks = [(1,) * dimensions for dimensions in {1, 2} - held]
-        self.anchors = nn.ParameterList(_anchor(shape, model) for shape in blanks)
-        self._tied_table, self._ends, self._first = model.tied_table, grid.ends_group, model.first
-        if model.last and (table := model.tied_table()) is not None:
-            internals.count_on_other_stage(table)
+        self.anchors.extend(_anchor((1,) * dimensions, model) for dimensions in {1, 2} - held)
 
     def forward(self, received: Tensor) -> Tensor:
-        result = self.jobs.popleft()(None if self._first else received)
+        result = self.jobs.popleft()(None if self.model.first else received)
         return result + 0 * sum(map(Tensor.sum, self.anchors)) if self.anchors else result
 
     def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:
-        table = self._tied_table()
+        table = self.model.tied_table()
         return [] if table is None else [(internals.tied_gradient(table), self._ends)]
 
 

@@ -11,7 +11,7 @@ from pulse_train.engine.internals import deepspeed
 from pulse_train.errors import UserError
 
 #: The largest bucket of gradients, in elements. A CPU gains nothing from a large one.
-_BUCKET = {"cpu": 1 << 22, "cuda": 1 << 27}
+BUCKET = {"cpu": 1 << 22, "cuda": 1 << 27}
 
 
 def choose_zero_stage(config: TrainConfig, data_ranks: int) -> tuple[TrainConfig, list[str]]:
@@ -36,7 +36,7 @@ def deepspeed_settings(
     config: TrainConfig, user: dict[str, Any], data_ranks: int, device: torch.device
 ) -> dict[str, Any]:
     """Our defaults, then the user's settings, then what the flags and the loop decide."""
-    bucket, pin = _BUCKET[device.type], device.type == "cuda"
+    bucket, pin = BUCKET[device.type], device.type == "cuda"
     zero: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if config.zero_stage == 3:
         zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_max_live_parameters": 4 * bucket}

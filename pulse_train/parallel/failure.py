@@ -4,8 +4,8 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,8 +17,16 @@ _HEAD_START_S = 3
 
 def exit_after(work: Callable[[], object]) -> NoReturn:
     """Run `work` and exit with the status, and the message, that its outcome calls for."""
-    try:
+    with reporting_failures():
         work()
+    sys.exit(0)
+
+
+@contextmanager
+def reporting_failures() -> Iterator[None]:
+    """End the process if the block fails."""
+    try:
+        yield
     except (UserError, TrainingError) as error:
         _fail(error.exit_status, str(error), on_every_rank=True)
     except KeyboardInterrupt:
@@ -27,7 +35,6 @@ def exit_after(work: Callable[[], object]) -> NoReturn:
         os._exit(141)
     except Exception:
         _fail(1, traceback.format_exc().rstrip(), on_every_rank=False)
-    sys.exit(0)
 
 
 def _fail(status: int, message: str, on_every_rank: bool) -> NoReturn:

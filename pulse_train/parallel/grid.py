@@ -1,5 +1,6 @@
 """The ranks as a grid of pipeline, data and tensor axes. Each process group is a slice of it."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -95,7 +96,8 @@ class Grid:
         self.model_group = self._slice(self.ranks, 0, 2)
         #: The first and the last stage, which both hold a tied embedding.
         self.ends_group = self._slice(self.ranks[sorted({0, layout.pipeline - 1})], 0)
-        if layout.tensor > 1:
+        # A script that has imported megatron-core may ask it for the groups, too.
+        if layout.tensor > 1 or "megatron.core" in sys.modules:
             state = megatron_core().parallel_state
             state.destroy_model_parallel()
             state.initialize_model_parallel(

@@ -28,7 +28,7 @@ def train_loop(run: Run, workload: Workload, watch: StopWatch) -> TrainResult:
         return bool(interval) and progress.iteration % interval == 0
 
     with watch.during_training(), closing(reporter), closing(workload.steps(progress)) as steps:
-        if progress.iteration == 0:
+        if progress.iteration == 0 and workload.validates_first:
             _evaluate(run, workload, "validation", 0, reporter)
         while progress.iteration < total:
             started = time.perf_counter()
@@ -70,10 +70,8 @@ def _step(run: Run, work: Work, total: int, watch: StopWatch) -> tuple[dict[str,
     lr = learning_rate(run.config, progress.iteration + 1, total)
     norm = run.engine.step(work.jobs, lr)
     reasons = watch.reasons()
-    (losses, weights), balance, votes = work.tally.total(
-        run.setup.grid, [stop in reasons for stop in Stop]
-    )
-    loss = float(losses.sum() / weights.sum())
+    totals = work.settle(run.setup.grid, [stop in reasons for stop in Stop])
+    loss = totals.loss_sum / totals.weight
     # In fp16 an overflow only lowers the loss scale, as long as there is one to lower.
     if not math.isfinite(loss) or (norm is None and (scale or 1) <= 1):
         what = "gradient" if math.isfinite(loss) else "loss"
@@ -94,14 +92,13 @@ def _step(run: Run, work: Work, total: int, watch: StopWatch) -> tuple[dict[str,
     }
     for count in ("samples", "tokens", "supervised_tokens", "computed_tokens"):
         metrics[count] = getattr(work, count)
-    if balance[1]:
-        metrics["aux_loss"] = float(balance[0] / balance[1])
+    if totals.balance is not None:
+        metrics["aux_loss"] = totals.balance
     if scale is not None:
         metrics["loss_scale"] = scale
     if len(work.tally.names) > 1:
-        means = zip(work.tally.names, (losses / weights).tolist(), weights.tolist(), strict=True)
-        metrics["source_loss"] = {name: mean for name, mean, weight in means if weight}
-    return metrics, [stop for stop in Stop if votes[stop]]
+        metrics["source_loss"] = totals.by_source
+    return metrics, [stop for stop in Stop if totals.extra[stop]]
 
 
 def _speed(run: Run, work: Work, seconds: float) -> dict[str, float]:

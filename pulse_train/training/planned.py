@@ -109,6 +109,8 @@ class Dealer:
 
 
 class PlannedWorkload:
+    validates_first = True
+
     def __init__(self, data: Data, plan: Plan, dealer: Dealer, config: TrainConfig, total: int):
         self._data, self._plan, self._dealer, self._config = data, plan, dealer, config
         self.total_steps = total

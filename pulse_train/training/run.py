@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -68,15 +69,7 @@ class Run:
         self._start = find_start(self.config, save, self._identity, self._shapes, self.world)
         self.progress = self._start.progress
         self._saved = self.progress.iteration if self._start.own else None
-        self._companions: dict[str, bytes] = {}
-        if self.world.rank == 0:
-            self._companions = companion_files(
-                origin.architecture, origin.generation, origin.tokenizer, template
-            )
-            if origin.lora:
-                # With a config.json, transformers would take the folder for a whole model.
-                del self._companions["config.json"]
-                self._companions |= adapter_companions(origin)
+        self._template = template
 
     def start(self, model: nn.Module) -> None:
         """Start the engine on `model`, and load this rank's share of the weights."""
@@ -84,10 +77,9 @@ class Run:
         for line in start.notes:
             self.world.say(line)
         self.engine = engine = Engine(model, self.config, setup.settings, setup.grid)
-        engine.load_frozen(setup.origin.weights)
-        engine.load(
-            "weight", start.checkpoint.tensors() if start.checkpoint else setup.origin.weights
-        )
+        weights = start.checkpoint.tensors() if start.checkpoint else setup.origin.weights
+        engine.load_frozen(setup.origin.weights if setup.origin.lora else weights)
+        engine.load("weight", weights)
         if start.checkpoint and start.with_optimizer:
             for kind in KINDS[1:]:
                 engine.load(kind, start.checkpoint.tensors(kind))
@@ -118,6 +110,8 @@ class Run:
             "export_dtypes": {name: self._export_dtype(name) for name in self._shapes},
         }
         tensors = [(kind, *piece) for kind in KINDS for piece in self.engine.owned(kind)]
+        if origin.lora is None:
+            tensors += [("weight", *piece) for piece in self.engine.owned_frozen()]
         if self.world.rank == 0:
             tensors += [("weight", part, origin.weights.read(part)) for part in self._brought]
         folder = shelf.folder_for(path, progress.iteration)
@@ -142,6 +136,20 @@ class Run:
             if self.world.rank == 0:
                 export_checkpoint(Checkpoint(folder), path / "model", self.config.export_dtype)
         return path / "model", chosen
+
+    @cached_property
+    def _companions(self) -> dict[str, bytes]:
+        origin = self.setup.origin
+        if self.world.rank:
+            return {}
+        files = companion_files(
+            origin.architecture, origin.generation, origin.tokenizer, self._template
+        )
+        if origin.lora:
+            # With a config.json, transformers would take the folder for a whole model.
+            del files["config.json"]
+            files |= adapter_companions(origin)
+        return files
 
     def _export_dtype(self, name: str) -> str:
         """A type that holds the weights as they were validated, and untouched ones as they came."""

@@ -14,7 +14,7 @@ def score(name: str, works: Iterable[Work], run: Callable[[Any], None], grid: Gr
     samples = labels = 0
     for work in works:
         run(work.jobs)
-        sums, _, _ = work.tally.total(grid)
-        loss, weight = loss + float(sums[0].sum()), weight + float(sums[1].sum())
+        totals = work.settle(grid)
+        loss, weight = loss + totals.loss_sum, weight + totals.weight
         samples, labels = samples + work.samples, labels + work.supervised_tokens
     return Score(name, loss / weight, samples, labels) if weight else None

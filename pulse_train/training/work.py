@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -44,25 +44,27 @@ class Tally:
     """Sums that the jobs add to on the device, so that none of them waits for it."""
 
     def __init__(self, names: Sequence[str], device: torch.device) -> None:
-        #: A mean is kept for each source of data.
+        #: The sources of the data. A mean loss is kept for each.
         self.names = list(names)
+        self.table = torch.zeros(2, len(names) + 2, dtype=torch.float64, device=device)
         #: Rows: the sum of the losses, and the sum of their weights.
-        self._all = torch.zeros(2, len(names) + 1, dtype=torch.float64, device=device)
-        #: The columns for the sources, and one for the routers' balancing loss.
-        self.sums, self.balance = self._all[:, :-1], self._all[:, -1]
-
-    def total(self, grid: Grid, extra: Sequence[float] = ()) -> tuple[Tensor, Tensor, list[float]]:
-        """`sums`, `balance` and each rank's `extra`, summed over all ranks in one collective."""
-        sums = self._all if grid.reports_loss else torch.zeros_like(self._all)
-        packed = torch.cat([sums.flatten(), sums.new_tensor(extra)])
-        dist.all_reduce(packed)
-        packed = packed.cpu()
-        sums, rest = packed[: sums.numel()].view_as(sums), packed[sums.numel() :]
-        return sums[:, :-1], sums[:, -1], rest.tolist()
+        self.sums = self.table[:, :-2]
+        #: Tokens and labels that only the jobs get to see.
+        self.counts = self.table[:, -1]
 
     def add_balance(self, imbalance: Tensor, weight: float) -> None:
-        self.balance[0] += imbalance.detach() * weight
-        self.balance[1] += weight
+        self.table[0, -2] += imbalance.detach() * weight
+        self.table[1, -2] += weight
+
+
+class Totals(NamedTuple):
+    """A tally over all ranks."""
+
+    loss_sum: float
+    weight: float
+    by_source: dict[str, float]
+    balance: float | None
+    extra: list[float]
 
 
 @dataclass
@@ -81,9 +83,31 @@ class Work:
     #: `file:line` of each sample, for the message about a loss that is not finite.
     origins: list[str] = field(default_factory=list)
 
+    def settle(self, grid: Grid, extra: Sequence[float] = ()) -> Totals:
+        """After the jobs: sum the tally, and each rank's `extra`, in one collective."""
+        table = self.tally.table if grid.reports_loss else torch.zeros_like(self.tally.table)
+        packed = torch.cat([table.flatten(), table.new_tensor(extra)])
+        dist.all_reduce(packed)
+        (*losses, imbalance, tokens), (*weights, routed, labels) = (
+            packed[: table.numel()].view(2, -1).tolist()
+        )
+        self.tokens += int(tokens)
+        self.computed_tokens += int(tokens)
+        self.supervised_tokens += int(labels)
+        sources = zip(self.tally.names, losses, weights, strict=True)
+        return Totals(
+            sum(losses),
+            sum(weights),
+            {name: loss / weight for name, loss, weight in sources if weight},
+            imbalance / routed if routed else None,
+            packed[table.numel() :].tolist(),
+        )
+
 
 class Workload(Protocol):
     total_steps: int
+    #: Whether validation can be had before the first step too.
+    validates_first: bool
 
     def steps(self, progress: Progress) -> Generator[Work, None, None]:
         """The steps that follow `progress`. All ranks' iterators end together, if they end."""

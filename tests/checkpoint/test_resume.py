@@ -18,7 +18,7 @@ DROPOUT = {"attention_dropout": 0.1, "hidden_dropout": 0.1}
 @pytest.fixture(scope="module")
 def epochs(tiny):
     """Three epochs of three steps."""
-    return tiny | {"train_iters": None, "epochs": 3, "global_batch_size": 7, "eval_interval": 2}
+    return tiny | {"train_iters": None, "epochs": 3, "global_batch_size": 4, "eval_interval": 2}
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +133,7 @@ def test_what_changed_is_named_and_needs_a_flag(epochs, unbroken, tmp_path):
         "the data": {"data_path": [write_jsonl(tmp_path / "other.jsonl", random_dialogues(9))]},
         "the tokenizer": {"tokenizer": make_model(tmp_path / "other", tokenizer="sentencepiece")},
         "--seed (1234 to 7)": {"seed": 7},
-        "--global-batch-size (7 to 4)": {"global_batch_size": 4},
+        "--global-batch-size (4 to 3)": {"global_batch_size": 3},
     }
     for what, change in changes.items():
         with pytest.raises(UserError, match="--allow-data-change") as refusal:
@@ -141,7 +141,7 @@ def test_what_changed_is_named_and_needs_a_flag(epochs, unbroken, tmp_path):
         assert f": {what}." in str(refusal.value)
     with pytest.raises(UserError, match="other weights"):
         here(save, epochs, model=make_model(tmp_path / "half", dtype=torch.bfloat16))
-    here(save, epochs, global_batch_size=4, allow_data_change=True)
+    here(save, epochs, global_batch_size=3, allow_data_change=True)
     assert sum(column(save, "tokens")) == sum(column(unbroken, "tokens"))
 
 

@@ -1,5 +1,6 @@
 """What the process that test ranks fork from imports."""
 
+import gc
 import importlib
 
 import pulse_train.training.native  # noqa: F401
@@ -8,3 +9,6 @@ from pulse_train.parallel.tensor import megatron_core
 megatron_core()
 for name in ("auto.tokenization_auto", "llama.configuration_llama", "llama.modeling_llama"):
     importlib.import_module(f"transformers.models.{name}")
+importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+# Or each rank's first collection would visit, and so copy, all that has been imported.
+gc.freeze()

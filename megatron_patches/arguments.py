@@ -1,0 +1,112 @@
+"""A script's flags, and the namespace that `get_args` gives it."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from pulse_train.config.options import amended, base_type, explicit, flag, option
+from pulse_train.config.parsing import parse
+from pulse_train.config.runs import TrainConfig
+from pulse_train.errors import UserError
+from pulse_train.parallel.environment import identify
+from pulse_train.training.schedule import fixed_length
+from pulse_train.training.setup import Setup
+
+#: Megatron's defaults for flags that have none here.
+_DEFAULTS = {"eval_iters": 100, "split": "969,30,1", "data_impl": "mmap", "num_workers": 0}
+
+
+@dataclass(kw_only=True)
+class ScriptConfig(TrainConfig):
+    """Train with a script that was written for Megatron-DeepSpeed."""
+
+    reset_position_ids: bool = option(False, "for the script: restart positions after EOS")
+    reset_attention_mask: bool = option(False, "for the script: do not attend across EOS")
+    eod_mask_loss: bool = option(False, "for the script: no loss where the input is EOS")
+
+    @property
+    def uses_pipeline_engine(self) -> bool:
+        return self.deepspeed and self.pipeline_parallel
+
+    def check(self) -> None:
+        super().check()
+        for name in ("epochs", "bpe_dropout"):
+            if getattr(self, name):
+                raise UserError(f"{flag(name)} does not apply: a script brings its own data.")
+        if fixed_length(self, 1, 1) is None:
+            raise UserError("A script needs --train-iters, --train-samples or --train-tokens.")
+        if self.pipeline_model_parallel_size > 1 and not self.deepspeed:
+            raise UserError("--pipeline-model-parallel-size: a script needs --deepspeed with it.")
+        if self.uses_pipeline_engine and (self.zero_stage or 0) > 1:
+            raise UserError(
+                f"--deepspeed selects the pipeline engine, which has no ZeRO {self.zero_stage}. "
+                "Add --no-pipeline-parallel, or use --zero-stage 1."
+            )
+
+
+def parse_flags(
+    words: Sequence[str],
+    extra_args_provider: Callable[[ArgumentParser], ArgumentParser] | None,
+    defaults: Mapping[str, Any],
+) -> tuple[ScriptConfig, dict[str, Any]]:
+    """Our flags, and the script's own."""
+    own: dict[str, Any] = {}
+    if extra_args_provider is not None:
+        parser = extra_args_provider(ArgumentParser(add_help=False, allow_abbrev=False))
+        namespace, words = parser.parse_known_args(words)
+        own = vars(namespace)
+    config = parse(ScriptConfig, words, "SCRIPT")
+    known = {field.name for field in fields(config)}
+    unsaid = {name: value for name, value in defaults.items() if name not in explicit(config)}
+    config = amended(config, **{name: value for name, value in unsaid.items() if name in known})
+    return config, {name: value for name, value in unsaid.items() if name not in known} | own
+
+
+def with_batch_size(config: TrainConfig, data_ranks: int) -> TrainConfig:
+    """A script's batches have a fixed size, so a step is a whole number of them on each rank."""
+    round_size = config.micro_batch_size * data_ranks
+    if "global_batch_size" not in explicit(config):
+        return amended(config, global_batch_size=round_size)
+    if config.global_batch_size % round_size:
+        raise UserError(
+            f"--global-batch-size {config.global_batch_size} must be a multiple of {round_size} "
+            f"for a script: --micro-batch-size {config.micro_batch_size} on each of {data_ranks} "
+            "data-parallel ranks."
+        )
+    return config
+
+
+def namespace_of(setup: Setup, deepspeed_config: str) -> Namespace:
+    config, grid, shape = setup.config, setup.grid, setup.origin.architecture
+    assert config.seq_length is not None
+    values = asdict(config)
+    for field in fields(config):
+        value = values[field.name]
+        values |= dict.fromkeys(field.metadata["option"].aliases, value)
+        if base_type(field.type) is bool:
+            values |= {field.name: bool(value), f"no_{field.name}": value is False}
+    values |= {name: value for name, value in _DEFAULTS.items() if values[name] is None}
+    values |= {
+        "train_iters": fixed_length(config, config.global_batch_size, config.seq_length),
+        "deepspeed_config": deepspeed_config,
+        "remote_device": "cpu" if config.offload_param else "none",
+        "rank": grid.world.rank,
+        "world_size": grid.world.size,
+        "local_rank": identify().local_rank,
+        "data_parallel_size": grid.layout.data,
+        "params_dtype": setup.blueprint.dtype,
+        "padded_vocab_size": shape.vocabulary,
+        "num_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "ffn_hidden_size": shape.intermediate,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "max_position_embeddings": shape.max_length,
+        "mmap_warmup": False,
+    }
+    values |= dict.fromkeys(
+        ["iteration", "consumed_train_samples", "consumed_valid_samples", "consumed_train_tokens"],
+        0,
+    )
+    return Namespace(**values, do_train=None, do_valid=None, do_test=None)

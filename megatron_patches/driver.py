@@ -1,0 +1,151 @@
+"""`pretrain` and `pretrain_with_dataloader`: a script's providers on `pulse_train`'s loop."""
+
+import atexit
+import json
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from megatron_patches import state
+from megatron_patches.arguments import ScriptConfig, namespace_of, parse_flags, with_batch_size
+from megatron_patches.model import LlamaModel, LlamaModelPipe
+from megatron_patches.workload import SPLITS, ScriptWorkload
+from pulse_train.errors import UserError
+from pulse_train.parallel.environment import starts_ranks
+from pulse_train.parallel.failure import reporting_failures
+from pulse_train.parallel.signals import StopWatch
+from pulse_train.parallel.spawn import run_ranks
+from pulse_train.training.loop import train_loop
+from pulse_train.training.run import Run, run_directory
+from pulse_train.training.setup import set_up
+
+Function = Callable[..., Any]
+
+
+def pretrain_with_dataloader(
+    dataloader_provider: Function,
+    model_provider: Function,
+    forward_step: Function,
+    data_post_process: Function | None = None,
+    *,
+    extra_args_provider: Function | None = None,
+    args_defaults: Mapping[str, Any] | None = None,
+) -> None:
+    """Parse the flags, and train. `data_post_process` serves curricula alone, and is not called."""
+    with reporting_failures():
+        config, own = parse_flags(sys.argv[1:], extra_args_provider, args_defaults or {})
+        if config.nproc and starts_ranks(config.nproc):
+            run_ranks(lambda _: sys.orig_argv[1:], config.nproc)
+            sys.exit(0)
+        watch = StopWatch(config.exit_duration_in_mins)
+        with watch.before_training(), ExitStack() as stack:
+            _start(config, own, stack)
+            _train(dataloader_provider, model_provider, forward_step, watch)
+            # The script may go on using the process groups.
+            atexit.register(stack.pop_all().close)
+
+
+def pretrain(
+    datasets_provider: Function, model_provider: Function, *others: Any, **named: Any
+) -> None:
+    """For a provider of three data sets. A model type may stand before `forward_step`."""
+    forward_step = named.get("forward_step_func") or named.get("forward_step")
+    pretrain_with_dataloader(
+        partial(_loaders, datasets_provider),
+        model_provider,
+        forward_step or next(filter(callable, others)),
+        extra_args_provider=named.get("extra_args_provider"),
+        args_defaults=named.get("args_defaults"),
+    )
+
+
+def _start(config: ScriptConfig, own: dict[str, Any], stack: ExitStack) -> None:
+    setup = stack.enter_context(set_up(config))
+    setup.config = with_batch_size(setup.config, setup.grid.layout.data)
+    file = Path(stack.enter_context(TemporaryDirectory(prefix="pulse-train-")), "deepspeed.json")
+    file.write_text(json.dumps(setup.settings))
+    args = namespace_of(setup, str(file))
+    vars(args).update(own)
+    state.current = state.Globals(
+        setup, args, state.ScriptTokenizer(setup.origin.tokenizer.pretrained)
+    )
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(config.seed % 2**32)
+
+
+def _train(
+    dataloader_provider: Function,
+    model_provider: Function,
+    forward_step: Function,
+    watch: StopWatch,
+) -> None:
+    setup, args = state.started().setup, state.get_args()
+    grid = setup.grid
+    with run_directory(setup) as path:
+        run = Run(setup, path, None, json.dumps(setup.config.data_path))
+        model = model_provider(
+            pre_process=grid.stage == 0, post_process=grid.stage == grid.layout.pipeline - 1
+        )
+        _check_model(model, grid.layout.pipeline, grid.layout.zero)
+        run.start(model)
+        args.iteration, args.consumed_train_samples = run.progress.iteration, run.progress.samples
+        with grid.world.together():
+            try:
+                loaders = dataloader_provider()
+            except (StopIteration, RuntimeError) as error:
+                # Within a generator, Python turns the one into the other.
+                if not isinstance(error.__cause__ or error, StopIteration):
+                    raise
+                raise UserError(
+                    f"The dataloader provider ran out of data while it skipped the "
+                    f"{args.consumed_train_samples} consumed samples. Is it over-skipping? Each "
+                    f"batch that a rank skips stands for {args.micro_batch_size} x "
+                    f"{grid.layout.data} samples, one micro-batch on each data-parallel rank."
+                ) from None
+        iterators = {
+            s: it if it is None else iter(it) for s, it in zip(SPLITS, loaders, strict=True)
+        }
+        train_loop(run, ScriptWorkload(model, forward_step, iterators, run.progress), watch)
+
+
+def _check_model(model: Any, stages: int, zero: int) -> None:
+    if not isinstance(model, LlamaModel | LlamaModelPipe):
+        raise UserError("model_provider must return a LlamaModel or a LlamaModelPipe.")
+    if isinstance(model, LlamaModel) and stages > 1:
+        raise UserError("With a pipeline, model_provider must return a LlamaModelPipe.")
+    if isinstance(model, LlamaModelPipe) and zero > 1:
+        raise UserError(f"A LlamaModelPipe works with --zero-stage 0 or 1, not {zero}.")
+    for name, parameter in model.named_parameters():
+        if "placement" not in vars(parameter):
+            raise UserError(
+                f"The script adds the parameter {name}, which no checkpoint could hold."
+            )
+
+
+def _loaders(datasets_provider: Function) -> list[Iterator[Any] | None]:
+    """Megatron's order: each global batch is cut into micro-batches that the ranks take in turn."""
+    args, grid = state.get_args(), state.grid()
+    validations = args.train_iters // args.eval_interval + 1 if args.eval_interval else 1
+    steps = [args.train_iters, validations * args.eval_iters, args.eval_iters]
+    if grid.tp.rank:
+        return [None] * 3
+    datasets = datasets_provider([count * args.global_batch_size for count in steps])
+    size, stride = args.micro_batch_size, args.micro_batch_size * grid.layout.data
+
+    def loader(dataset: Any, consumed: int) -> Iterator[Any]:
+        rounds = range(consumed, len(dataset) - stride + 1, stride)
+        firsts = (first + size * grid.data_rank for first in rounds)
+        batches = (list(range(first, first + size)) for first in firsts)
+        return iter(DataLoader(dataset, batch_sampler=batches))
+
+    pairs = zip(datasets, [args.consumed_train_samples, 0, 0], strict=True)
+    return [None if dataset is None else loader(dataset, consumed) for dataset, consumed in pairs]

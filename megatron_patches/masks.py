@@ -1,0 +1,82 @@
+"""Scripts' attention masks, in which True means hidden."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pulse_train.errors import UserError
+from pulse_train.model.batch import Sight
+from pulse_train.model.kernels.attention import Segments, visible
+
+
+def get_ltor_masks_and_position_ids(
+    data: Tensor,
+    eod_token: int,
+    reset_position_ids: bool,
+    reset_attention_mask: bool,
+    eod_mask_loss: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For tokens `[batch, seq]`: the mask `[batch or 1, 1, seq, seq]`, loss mask and positions."""
+    ends = data == eod_token
+    places = torch.arange(data.shape[1], device=data.device).expand_as(data)
+    firsts = _firsts(F.pad(ends[:, :-1], (1, 0)))
+    return (
+        _hiding(firsts if reset_attention_mask else torch.zeros_like(firsts[:1])),
+        (~ends if eod_mask_loss else torch.ones_like(ends)).float(),
+        places - firsts * reset_position_ids,
+    )
+
+
+def is_plainly_causal(mask: Tensor | None) -> bool:
+    return mask is None or bool((mask == torch.ones_like(mask[0, 0]).triu(1)).all())
+
+
+def read_mask(mask: Tensor | None, tokens: Tensor, filling: int) -> tuple[Sight, Tensor]:
+    """Who attends to whom among the flattened `tokens` and some `filling`, and their positions.
+
+    A causal mask, or one that only keeps documents apart, takes the fused kernel.
+    """
+    rows, length = tokens.shape
+    places = torch.arange(length, device=tokens.device).expand(rows, length)
+    opens, firsts = places == 0, torch.zeros_like(places)
+    if mask is not None:
+        if mask.dtype != torch.bool or mask.ndim != 4 or min(mask.shape[2:]) < length:
+            raise UserError(
+                f"The attention mask must be boolean and [batch or 1, 1, {length}, {length}], "
+                f"not {mask.dtype} {list(mask.shape)}."
+            )
+        mask = mask[:, :, :length, :length].to(tokens.device)
+        opens = opens | F.pad(mask[:, 0].diagonal(-1, 1, 2), (1, 0))
+        firsts = _firsts(opens)
+        if not bool((mask == _hiding(firsts[: len(mask)])).all()):
+            return Masked(mask, rows), F.pad(places.flatten(), (0, filling))
+    edges = [*opens.flatten().nonzero()[:, 0].tolist(), rows * length]
+    edges += [rows * length + filling] * bool(filling)
+    sight = Segments(edges, [-1] * (len(edges) - 1), tokens.device)
+    return sight, F.pad((places - firsts).flatten(), (0, filling))
+
+
+class Masked:
+    """Attention within each row, under any mask."""
+
+    def __init__(self, mask: Tensor, rows: int) -> None:
+        self._seen, self._shape = ~mask, (rows, mask.shape[-1])
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+        (rows, length), seen = self._shape, self._seen
+        if window is not None:
+            seen = seen & ~visible(length, length, -window, None, q.device)
+        inputs = (t[: rows * length].unflatten(0, self._shape).transpose(1, 2) for t in (q, k, v))
+        query, key, value = inputs
+        output = F.scaled_dot_product_attention(query, key, value, seen, dropout, enable_gqa=True)
+        return F.pad(output.transpose(1, 2).flatten(0, 1), (0, 0, 0, 0, 0, len(q) - rows * length))
+
+
+def _firsts(opens: Tensor) -> Tensor:
+    """For each token, where its document begins, given the tokens that open one."""
+    return (opens * torch.arange(opens.shape[1], device=opens.device)).cummax(1).values
+
+
+def _hiding(firsts: Tensor) -> Tensor:
+    places = torch.arange(firsts.shape[1], device=firsts.device)
+    return ((places > places[:, None]) | (places < firsts[:, :, None]))[:, None]

@@ -1,0 +1,108 @@
+"""`pulse_train`'s model, behind the signatures that scripts expect."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_patches import state
+from megatron_patches.masks import read_mask
+from pulse_train.engine.modules import Stage
+from pulse_train.errors import UserError
+from pulse_train.model.batch import Batch
+from pulse_train.model.llama import Llama
+
+
+def batch_of(
+    model: Llama,
+    tokens: Tensor,
+    mask: Tensor | None,
+    labels: Tensor | None,
+    weights: Tensor | None,
+    seed: str,
+) -> Batch:
+    """The padded `[batch, seq]` tensors as one row. A negative label is no label."""
+    tp, device = model.plan.tp, model.plan.device
+    tokens = tokens.to(device).long()
+    filling = -tokens.numel() % tp.size if tp.sequence else 0
+    sight, positions = read_mask(mask, tokens, filling)
+    rows, counts = torch.arange(tokens.numel(), device=device), None
+    highest = tokens.max()
+    if labels is not None:
+        labels = labels.to(device).long().flatten()
+        highest = torch.maximum(highest, labels.max())
+        counts = (labels >= 0) * (1.0 if weights is None else weights.to(device).flatten().float())
+        # Without any label, a weightless one keeps the layers and their collectives at work.
+        rows = counts.nonzero()[:, 0] if counts.any() else rows[:1]
+        labels, counts = labels[rows].clamp(min=0), counts[rows]
+    if highest >= model.plan.architecture.vocabulary:
+        raise UserError(f"A batch holds the token {int(highest)}, for which the model has no row.")
+    lengths = [tokens.shape[1]] * len(tokens) + [filling] * bool(filling)
+    return Batch(
+        F.pad(tokens.flatten(), (0, filling)),
+        *model.rotary(positions),
+        sight,
+        rows,
+        labels,
+        counts,
+        F.pad(torch.ones(tokens.numel(), device=device), (0, filling)),
+        seed,
+        [(length, f"{seed} {row}") for row, length in enumerate(lengths)],
+    )
+
+
+class LlamaModel(nn.Module):
+    def __init__(
+        self,
+        parallel_output: bool = True,
+        add_pooler: bool = False,
+        pre_process: bool = True,
+        post_process: bool = True,
+    ) -> None:
+        super().__init__()
+        if add_pooler:
+            raise UserError("LlamaModel has no pooler. Pass add_pooler=False.")
+        self.model, self.parallel_output = Llama(state.started().setup.blueprint), parallel_output
+        #: The driver sets the one and reads the other, around each `forward_step`.
+        self.seed, self.batches = "", list[Batch]()
+
+    def forward(
+        self, tokens: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None
+    ) -> Tensor:
+        """The losses `[batch, seq]` of the already shifted `labels`, or without them the logits."""
+        seed = f"{self.seed} {len(self.batches)}"
+        batch = batch_of(self.model, tokens, attention_mask, labels, None, seed)
+        self.batches.append(batch)
+        result = self.model(None, replace(batch, label_counts=None))
+        if labels is None:
+            return self._logits(result).unflatten(0, tokens.shape)
+        losses = result.new_zeros(tokens.numel())
+        return losses.index_put((batch.label_rows,), result * batch.label_counts).view(tokens.shape)
+
+    def _logits(self, own: Tensor) -> Tensor:
+        """The whole vocabulary's or, with `parallel_output`, an equal share as in Megatron."""
+        tp, size = (
+            replace(self.model.plan.tp, sequence=False),
+            self.model.plan.architecture.vocabulary,
+        )
+        if tp.size == 1:
+            return own.float()
+        share = tp.share(size)
+        logits = tp.leave(F.pad(own.float(), (share.start, size - share.stop)))
+        if not self.parallel_output:
+            return logits
+        padded = F.pad(tp.sum_gradient(logits), (0, -size % tp.size), value=-torch.inf)
+        return padded.chunk(tp.size, 1)[tp.rank]
+
+
+class LlamaModelPipe(Stage):
+    def __init__(self, parallel_output: bool = True) -> None:
+        setup = state.started().setup
+        super().__init__(
+            Llama(setup.blueprint, setup.grid.stage, setup.grid.layout.pipeline), setup.grid
+        )
+        #: The script sets this: from one batch to `((tokens, mask), (labels, loss_mask))`.
+        self._megatron_batch_fn: Callable[[Any], Any] | None = None

@@ -1,0 +1,104 @@
+"""What Megatron keeps in globals. The driver sets it."""
+
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pulse_train.errors import UserError
+from pulse_train.parallel.environment import identify
+
+if TYPE_CHECKING:
+    from pulse_train.parallel.grid import Grid
+    from pulse_train.training.setup import Setup
+
+
+class ScriptTokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        # Scripts discard the padding mask, so padding must come after the text.
+        pretrained.padding_side = "right"
+        if pretrained.pad_token is None:
+            pretrained.pad_token = pretrained.eos_token
+        self.tokenizer = pretrained
+
+    @property
+    def eod(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.tokenizer)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids)
+
+
+class Timer:
+    def __init__(self) -> None:
+        self._started, self._seconds = 0.0, 0.0
+
+    def start(self, barrier: bool = False) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self, barrier: bool = False) -> None:
+        self._seconds += time.perf_counter() - self._started
+
+    def elapsed(self, reset: bool = True) -> float:
+        seconds, self._seconds = self._seconds, 0.0 if reset else self._seconds
+        return seconds
+
+
+class Timers(defaultdict[str, Timer]):
+    def __call__(self, name: str, log_level: int | None = None) -> Timer:
+        return self[name]
+
+
+@dataclass
+class Globals:
+    setup: "Setup"
+    args: Namespace
+    tokenizer: ScriptTokenizer
+
+
+current: Globals | None = None
+_timers = Timers(Timer)
+
+
+def started() -> Globals:
+    if current is None:
+        raise UserError(
+            "The script asks for Megatron's state before pretrain() has parsed the flags. "
+            "Move that call into one of its providers."
+        )
+    return current
+
+
+def grid() -> "Grid":
+    return started().setup.grid
+
+
+def get_args() -> Namespace:
+    return started().args
+
+
+def get_tokenizer() -> ScriptTokenizer:
+    return started().tokenizer
+
+
+def get_timers() -> Timers:
+    return _timers
+
+
+def get_num_microbatches() -> int:
+    config = started().setup.config
+    return config.global_batch_size // (config.micro_batch_size * grid().layout.data)
+
+
+def print_rank_0(text: object) -> None:
+    if identify().rank == 0:
+        print(text, flush=True)

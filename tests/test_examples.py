@@ -1,0 +1,48 @@
+"""The recipes in `examples/`, as they stand, on tiny models and data."""
+
+from pathlib import Path
+
+import pytest
+from peft import AutoPeftModelForCausalLM
+
+from pulse_train.cli import dispatch
+from tests.model.test_vocabulary import larger_tokenizer
+from tests.support.dialogues import random_dialogues, write_jsonl
+from tests.support.models import make_model, reference_model
+from tests.support.ranks import on_ranks
+from tests.support.runs import column, flags, lines
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SMALL = {"seq_length": 128, "global_batch_size": 4, "lr": 1e-2}
+
+
+def train(ranks, recipe, settings):
+    on_ranks(
+        ranks, dispatch, ["train", "--config", str(EXAMPLES / recipe), *flags(SMALL | settings)]
+    )
+    first, *_, last = column(settings["save"], "loss", "eval.jsonl")
+    assert last < first - 0.1
+
+
+def test_llama2_with_lora(tmp_path):
+    model = make_model(tmp_path / "base", "llama2", "sentencepiece")
+    data = write_jsonl(tmp_path / "data.jsonl", random_dialogues(40))
+    train(1, "llama2-lora.yaml", {"model": model, "data_path": data, "save": tmp_path / "run"})
+    adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
+    assert adapted.peft_config["default"].r == 16
+
+
+def test_mixtral_learns_a_new_language(tmp_path, monkeypatch):
+    model = make_model(tmp_path / "base", "mixtral", "sentencepiece")
+    larger_tokenizer(tmp_path / "tokenizers" / "extended", "sentencepiece", "你", "好")
+    for name, text in [("new-language", "你好" * 8), ("replay", "the word of the time")]:
+        (tmp_path / "corpus" / name).mkdir(parents=True)
+        write_jsonl(tmp_path / "corpus" / name / "0.jsonl.gz", [{"text": text}] * 30)
+    monkeypatch.chdir(tmp_path)
+    save = tmp_path / "run"
+    train(
+        2, "mixtral-new-language.yaml", {"model": model, "split": "9,1", "epochs": 2, "save": save}
+    )
+    assert lines(save)[0]["aux_loss"] == pytest.approx(2, abs=2)
+    dispatch(["export", str(save / "model"), "--merge"])
+    assert reference_model(save / "model_merged").config.vocab_size == 373
