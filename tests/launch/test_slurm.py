@@ -9,7 +9,6 @@ from pulse_train import UserError
 from pulse_train.cli import dispatch
 from tests.launch.hosts import LAUNCH, steps_taken, wait_for
 from tests.launch.slurm import Cluster
-from tests.support.models import make_model
 from tests.support.runs import assert_same_run, column, flags, run
 
 
@@ -97,10 +96,8 @@ def test_a_failure_is_not_requeued_though_an_earlier_stop_is_on_record(submit, w
 
 def test_the_qlora_script_trains_adapters_over_a_quantized_base(submit, workplace, tiny, tmp_path):
     pytest.importorskip("bitsandbytes")
-    model = make_model(tmp_path / "model", hidden_size=64, intermediate_size=128, head_dim=32)
-    changes = {"model": str(model), "lora_rank": 4}
-    job = submit("qlora.sbatch", **changes)
-    expected = run(tmp_path / "direct", tiny, quantize="nf4", **changes)
+    job = submit("qlora.sbatch", lora_rank=4)
+    expected = run(tmp_path / "direct", tiny, quantize="nf4", lora_rank=4)
     assert job.outcome() == ("COMPLETED", 0), job.log()
     save = workplace[1]["save"]
     assert json.loads((save / "model/adapter_config.json").read_text())["r"] == 4
