@@ -24,6 +24,7 @@ COMMANDS = {
     "eval": Command("config.runs:EvalConfig", "commands.evaluate:print_scores"),
     "chat": Command("config.tools:ChatConfig", "commands.chat:chat"),
     "export": Command("config.tools:ExportConfig", "commands.export:export"),
+    "plan": Command("config.plan:PlanConfig", "commands.plan:plan"),
     "doctor": Command("config.cluster:DoctorConfig", "commands.doctor:doctor"),
     "requeue": Command("config.cluster:RequeueConfig", "commands.requeue:requeue"),
     "data inspect": Command("config.data_commands:InspectConfig", "commands.data_inspect:inspect"),

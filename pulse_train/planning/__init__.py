@@ -1,0 +1,1 @@
+"""Estimates of the memory and the traffic of a layout, made without running it."""

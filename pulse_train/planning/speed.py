@@ -1,0 +1,73 @@
+"""A rank's traffic in one step, and a rough time by which to rank layouts."""
+
+import math
+from typing import NamedTuple
+
+from pulse_train.config.plan import PlanConfig
+from pulse_train.planning.job import Choice, Job
+from pulse_train.planning.stages import Stage
+
+#: Bytes a second between a GPU and its host, and weights a second in a rank's Adam on the CPU.
+_HOST_BANDWIDTH, _HOST_ADAM = 20e9, 0.5e9
+#: Each halving of a layer is taken to cost this much: narrower products, and norms that repeat.
+_SPLIT_COST = 0.03
+
+
+class Traffic(NamedTuple):
+    """The bytes that a rank sends along each axis, with ring collectives, and to its host."""
+
+    tensor: float
+    pipeline: float
+    data: float
+    host: float
+
+
+def bubble(job: Job, choice: Choice) -> float:
+    """The share of a step in which a stage waits for the pipeline to fill and to drain."""
+    idle = choice.layout.pipeline - 1
+    return idle / (job.micro_batches(choice.layout) + idle)
+
+
+def traffic(job: Job, choice: Choice, stage: Stage) -> Traffic:
+    layout, count = choice.layout, job.micro_batches(choice.layout)
+    hidden = count * job.tokens(layout) * job.blueprint.architecture.hidden * job.width
+    # Attention and MLP each sum once in each pass. An all-reduce sends its values twice.
+    sums = stage.blocks * (6 if choice.checkpoint_activations else 4) + stage.first + stage.last
+    tensor = sums * 2 * hidden * (1 - 1 / layout.tensor)
+    pipeline = (2 - stage.first - stage.last) * hidden / choice.token_shares
+    gradients, updated = 4 * stage.trained, job.width * stage.trained
+    data = [
+        2 * gradients,
+        2 * gradients + updated,
+        count * 2 * gradients + updated,
+        count * (gradients + 2 * stage.weights),
+    ][layout.zero]
+    host = choice.offload_optimizer * ((count if layout.zero == 3 else 1) * gradients + updated)
+    host += choice.offload_param * count * 2 * stage.weights
+    return Traffic(tensor, pipeline, data * (1 - 1 / layout.data), host / layout.data)
+
+
+def step_seconds(job: Job, choice: Choice, stage: Stage, cluster: PlanConfig) -> float:
+    """The step's time if this stage is the slowest. Nothing is taken to overlap."""
+    layout, shape = choice.layout, job.blueprint.architecture
+    cost, sent = shape.cost, traffic(job, choice, stage)
+    blocks = (cost.token + cost.pair * job.seq_length / 2) * stage.blocks / shape.layers
+    # Frozen weights need no gradient of their own.
+    passes = 2 if job.blueprint.lora else 3
+    flops = (passes + choice.checkpoint_activations) * blocks + passes * cost.label * stage.last
+    tokens = job.micro_batches(layout) * job.tokens(layout)
+    compute = tokens * flops / layout.tensor / (cluster.gpu_tflops * 1e12)
+    compute *= 1 + _SPLIT_COST * math.log2(layout.tensor)
+
+    def bandwidth(stride: int, size: int) -> float:
+        """Of a ring of `size` ranks, `stride` apart. Its members on a host pool their network."""
+        if cluster.gpus_per_node % (stride * size) == 0 or cluster.gpus <= cluster.gpus_per_node:
+            return 1e9 * cluster.node_bandwidth
+        members = max(min(cluster.gpus_per_node // stride, size), 1)
+        return 1e9 * min(cluster.node_bandwidth, members * cluster.network_bandwidth)
+
+    passing = compute + sent.tensor / bandwidth(1, layout.tensor)
+    passing += sent.pipeline / bandwidth(layout.tensor * layout.data, layout.pipeline)
+    exchange = sent.data / bandwidth(layout.tensor, layout.data) + sent.host / _HOST_BANDWIDTH
+    adam = choice.offload_optimizer * stage.trained / layout.data / _HOST_ADAM
+    return passing / (1 - bubble(job, choice)) + exchange + adam

@@ -1,0 +1,65 @@
+"""What each pipeline stage holds, counted on the real model, built without memory."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from pulse_train.model.block import Block
+from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.llama import Llama, blocks_by_stage
+from pulse_train.parallel.tensor import TensorParallel
+
+
+class Stage(NamedTuple):
+    """On its first tensor-parallel rank, which has the largest share, and before ZeRO."""
+
+    number: int
+    first: bool
+    last: bool
+    blocks: int
+    #: The bytes of all weights, and of the largest tensor among them.
+    weights: int
+    largest_weight: int
+    #: The number of trained weights, and of those in the largest trained tensor.
+    trained: int
+    largest_trained: int
+
+
+class Shard:
+    """One tensor-parallel rank's share of all layers. Raises `UserError` for a split that fails."""
+
+    def __init__(self, blueprint: Blueprint, tensor: int) -> None:
+        plan = replace(blueprint, tp=TensorParallel(0, tensor), device=torch.device("meta"))
+        self._architecture, layers = plan.architecture, Llama(plan).layers
+        self._parameters = [list(layer.parameters()) for layer in layers]
+        block = layers[-2]
+        assert isinstance(block, Block)
+        self.vocabulary = len(plan.tp.share(plan.architecture.vocabulary))
+        self.intermediate = len(plan.intermediate_share)
+        self.query = len(block.attention.heads.query) * plan.architecture.head_dim
+        self.kv = len(block.attention.heads.kv) * plan.architecture.head_dim
+        # A linear layer keeps its input only if something in it trains.
+        self.trains_qkv = _trains(block.attention.qkv)
+        self.trains_gate_up, self.trains_down = _trains(block.mlp.gate_up), _trains(block.mlp.down)
+        self.trains_embedding, self.trains_head = (
+            layers[end].get_parameter("weight").requires_grad for end in (0, -1)
+        )
+
+    def stages(self, count: int) -> list[Stage]:
+        stages = []
+        for number, blocks in enumerate(blocks_by_stage(self._architecture, count)):
+            first, last = number == 0, number == count - 1
+            layers = self._parameters[blocks.start + 1 - first : blocks.stop + 1 + last]
+            # A tied embedding is one tensor in two layers.
+            held = {id(parameter): parameter for layer in layers for parameter in layer}.values()
+            sizes = [parameter.nbytes for parameter in held]
+            trained = [parameter.numel() for parameter in held if parameter.requires_grad]
+            counts = (sum(sizes), max(sizes), sum(trained), max(trained, default=0))
+            stages.append(Stage(number, first, last, len(blocks), *counts))
+        return stages
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
