@@ -4,6 +4,7 @@ Each side trains on the same step again and again, and reports each step's time 
 """
 
 import json
+import os
 import resource
 import sys
 import time
@@ -20,6 +21,8 @@ def pulse_train_side(job: dict[str, Any]) -> dict[str, Any]:
     """The public `train`, timed by its own `metrics.jsonl`."""
     from pulse_train import TrainConfig, train
 
+    if library := job["settings"].pop("matmul", None):
+        os.environ["PULSE_TRAIN_MATMUL"] = library
     save = Path(job["scratch"]) / "run"
     config = TrainConfig(
         model=job["model"],

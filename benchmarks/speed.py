@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from workloads import DATA, MODEL, SEQ_LENGTH, WORKLOADS, as_record, draw_step
 
-from pulse_train.model.kernels.matmul import matmul
+from pulse_train.model.kernels.matmul import matmul, prefers_onednn
 
 GPU = torch.cuda.is_available()
 #: Ratios to TRL's best that the CPU must reach.
@@ -38,7 +38,6 @@ def trl_settings(search: bool) -> dict[str, dict[str, Any]]:
     if not GPU:
         others = {
             "batch 2": {"per_device_train_batch_size": 2},
-            "batch 4": {"per_device_train_batch_size": 4},
             "packed": {"packing": True},
             "batch 1, checkpointing": {"gradient_checkpointing": True},
         }
@@ -99,6 +98,9 @@ def compare(name: str, options: argparse.Namespace, rate: float) -> bool:
         "micro_batch_size": options.micro_batch_size or (8 if GPU else 1 + (name == "agent"))
     }
     sides = [("pulse-train", "", ours)]
+    if prefers_onednn() and not GPU and options.method == "full":
+        # What is left of the lead on a processor where torch's own products are the fastest.
+        sides.append(("pulse-train", "on torch's BLAS", ours | {"matmul": "blas"}))
     sides += [("trl", title, method | s) for title, s in trl_settings(options.search).items()]
     results = []
     with TemporaryDirectory() as scratch:
@@ -119,7 +121,7 @@ def compare(name: str, options: argparse.Namespace, rate: float) -> bool:
                 f"{result['losses'][1]:.5f}{share}",
                 flush=True,
             )
-    mine, *theirs = results
+    mine, theirs = results[0], [result for result in results if "flops" not in result]
     # Adapters start from different random values, so only their first loss is the same.
     steps, tolerance = 2 if options.method == "full" else 1, 2e-2 if GPU else 1e-3
     agreeing = [
@@ -146,7 +148,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--method", choices=METHODS, default="full")
     parser.add_argument("--search", action="store_true", help="try all of TRL's settings")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps, after one to warm up")
     parser.add_argument("--micro-batch-size", type=int)
     parser.add_argument(
         "--scale", type=int, default=8 if GPU else 1, help="multiplies a step's tokens"

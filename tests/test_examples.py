@@ -37,7 +37,9 @@ def test_mixtral_learns_a_new_language(tmp_path, monkeypatch):
     larger_tokenizer(tmp_path / "tokenizers" / "extended", "sentencepiece", "你", "好")
     for name, text in [("new-language", "你好" * 8), ("replay", "the word of the time")]:
         (tmp_path / "corpus" / name).mkdir(parents=True)
-        write_jsonl(tmp_path / "corpus" / name / "0.jsonl.gz", [{"text": text}] * 30)
+        write_jsonl(
+            tmp_path / "corpus" / name / "0.jsonl.gz", [{"text": f"{text} {n}"} for n in range(30)]
+        )
     monkeypatch.chdir(tmp_path)
     save = tmp_path / "run"
     train(

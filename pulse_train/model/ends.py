@@ -1,5 +1,6 @@
 """The two ends of the model, both split by vocabulary: the embedding and the loss head."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class Embedding(nn.Module):
         # As in transformers, looking up the config's pad token gives its row no gradient.
         pad = plan.architecture.config.pad_token_id
         self.pad = pad - self.share.start if pad in self.share else None
+        #: Set where a tied head's dense gradient takes this one up, which saves a table of zeros.
+        self.sparse = False
 
     def forward(self, _: Tensor | None, batch: Batch) -> Tensor:
         """The batch's tokens as `[T, H]`."""
@@ -41,11 +44,12 @@ class Embedding(nn.Module):
         return hidden + (noise.chunk(self.tp.size)[self.tp.rank] if self.tp.sequence else noise)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
+        look_up = partial(F.embedding, weight=self.weight, padding_idx=self.pad, sparse=self.sparse)
         if self.tp.size == 1:
-            return F.embedding(tokens, self.weight, self.pad)
+            return look_up(tokens)
         rows = tokens - self.share.start
         held = rows.clamp(0, len(self.share) - 1)
-        return self.tp.leave(F.embedding(held, self.weight, self.pad) * (held == rows)[:, None])
+        return self.tp.leave(look_up(held) * (held == rows)[:, None])
 
 
 class Head(nn.Module):
@@ -59,6 +63,8 @@ class Head(nn.Module):
             self.weight = _table(plan, HEAD)
         else:
             self.weight = embedding.weight if embedding else _table(plan, EMBEDDING, owner=False)
+            if embedding:
+                embedding.sparse = plan.device.type == "cpu"
         self.lora = plan.lora if plan.lora and plan.lora.stem("lm_head") else None
         if self.lora:
             rank = self.lora.rank

@@ -10,7 +10,7 @@ import torch
 from pulse_train.errors import UserError
 from pulse_train.parallel.environment import Identity
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 #: Dense 16-bit TFLOPs by NVIDIA's data sheets. The first name that a GPU's own contains counts.
 _PEAK_TFLOPS = {
@@ -68,5 +68,5 @@ def keep_freed_memory() -> None:
     """Have glibc reuse freed activations, not hand them back and fault them in on every step."""
     if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

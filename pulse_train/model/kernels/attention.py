@@ -206,6 +206,9 @@ class _SpanAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         q, k, v, output, log_sums = ctx.saved_tensors
+        # The kernel gives each thread whole key-value heads, and three do not keep two busy.
+        copies = q.shape[1] // k.shape[1] if k.shape[1] % torch.get_num_threads() else 1
+        k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
         totals = [t.new_zeros(t.shape, dtype=torch.float32) for t in (q, k, v)]
         for span in ctx.spans:
             rows, keys = span.queries, span.keys
@@ -215,4 +218,5 @@ class _SpanAttention(torch.autograd.Function):
             )
             for total, at, part in zip(totals, (rows, keys, keys), parts, strict=True):
                 total[at] += _tokens_first(part)
+        totals[1:] = (total.unflatten(1, (-1, copies)).sum(2) for total in totals[1:])
         return *(total.to(q.dtype) for total in totals), None, None
