@@ -1,5 +1,10 @@
+import os
+import pty
+import re
 import subprocess
 import sys
+import termios
+from contextlib import suppress
 
 import pytest
 
@@ -42,6 +47,20 @@ def test_a_mistake_on_several_ranks_is_still_one_message(tiny, tmp_path):
     result = command("train", *words)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "gone.jsonl" in result.stderr
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left(tiny, tmp_path):
+    words = [sys.executable, "-m", "pulse_train", "train", *flags(tiny), "--save", tmp_path]
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 120))
+    with subprocess.Popen(words, stdout=theirs):
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):  # How a terminal says that it has closed.
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    assert re.search(r"4/4 \[\d\d:\d\d<00:00.*loss \d", screen.decode())
+    assert b"consumed samples" not in screen
 
 
 def test_chat_reads_turns_from_standard_input(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """From a checkpoint to a Hugging Face folder, holding one tensor at a time."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from collections.abc import Mapping
@@ -19,10 +20,11 @@ from pulse_train.model.placement import Part, Source, whole
 from pulse_train.model.weights import DTYPES
 
 SHARD_BYTES = 5 * 10**9
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def export_checkpoint(checkpoint: Checkpoint, output: Path, dtype: str | None = None) -> None:
-    """`output` appears whole, in place of any folder of that name."""
+    """`output` appears whole, in place of any earlier export of that name."""
     chosen = checkpoint.manifest["export_dtypes"]
     dtypes = {name: DTYPES[dtype or chosen[name]] for name in checkpoint.shapes}
     entries = entries_of(checkpoint.tensors(), checkpoint.shapes, dtypes)
@@ -86,20 +88,27 @@ def write_folder(output: Path, files: Mapping[str, bytes | list[Entry]]) -> None
         for name, content in files.items():
             chunks = [content] if isinstance(content, bytes) else safetensors_chunks(content)
             write_file(draft / name, chunks)
+        old = output.with_name(f"{output.name}.replaced")
         if output.exists():
-            old = output.with_name(f"{output.name}.replaced")
-            shutil.rmtree(old, ignore_errors=True)
+            _clear_away(old, output)
             output.rename(old)
-            publish(draft, output)
-            shutil.rmtree(old)
-        else:
-            publish(draft, output)
+        publish(draft, output)
+        _clear_away(old, output)
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise TrainingError(
             f"Cannot write {output}: {error.strerror}. The checkpoint is unharmed: "
             "`pulse-train export` can write the model elsewhere."
         ) from None
+
+
+def _clear_away(old: Path, output: Path) -> None:
+    """Delete an earlier export, but carry over what the user added to it, such as a model card."""
+    if old.exists():
+        for path in old.iterdir():
+            if not ((output / path.name).exists() or _WEIGHT_FILE.fullmatch(path.name)):
+                path.rename(output / path.name)
+        shutil.rmtree(old)
 
 
 def as_json(content: object) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
@@ -24,11 +25,12 @@ def inspect(config: InspectConfig) -> None:
     data = load_data(config, tokenizer_of(config), seq_length)
     plan = Plan(data.train, seq_length, config.global_batch_size, config.seed)
     steps = plan.steps_in(config.epochs or 1) if config.train_iters is None else config.train_iters
-    report = build_report(data, plan, seq_length, steps, config.show or 0)
+    showing = partial(build_report, data, plan, seq_length, config.micro_batch_size, steps)
+    report = showing(config.show or 0)
     if config.html:
         on_page = report
         if config.show is None:
-            on_page = build_report(data, plan, seq_length, steps, _SHOWN_ON_A_PAGE)
+            on_page = showing(_SHOWN_ON_A_PAGE)
         page = Path(config.html).expanduser()
         try:
             page.parent.mkdir(parents=True, exist_ok=True)

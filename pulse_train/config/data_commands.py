@@ -20,6 +20,7 @@ class InspectConfig(SourceOptions, DataOptions):
         None, "print N samples of each source, with the trained tokens marked", minimum=0
     )
     html: str | None = option(None, "write the report as one self-contained page", "FILE")
+    micro_batch_size: int = option(1, "predict what shared prefixes save at this size", minimum=1)
     train_iters: int | None = option(
         None, "count the passes for this many steps", minimum=0, one_of="duration"
     )

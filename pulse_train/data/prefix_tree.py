@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulse_train.data.corpus import Sample
+from pulse_train.data.templates.encoded import common_length
 
 Ints = NDArray[np.int64]
 
@@ -49,7 +50,7 @@ def sort_by_prefix(samples: Sequence[Sample]) -> tuple[list[Sample], Ints]:
     """
     ordered = sorted(samples, key=lambda sample: inputs_of(sample).astype(">u4").tobytes())
     inputs = [inputs_of(sample) for sample in ordered]
-    common = np.array([0, *(_common_length(a, b) for a, b in pairwise(inputs))])
+    common = np.array([0, *(common_length(a, b) for a, b in pairwise(inputs))])
     shared = np.zeros(len(ordered), np.int64)
     groups = [(0, len(ordered), 0)]
     while groups:
@@ -108,12 +109,6 @@ def _merge_labels(samples: Sequence[Sample], rows: list[Ints]) -> tuple[Ints, In
         sources.append(np.full(len(at), sample.source))
     distinct, uses = np.unique(np.concatenate(keys), return_inverse=True)
     return distinct >> 32, distinct & 0xFFFFFFFF, uses, np.concatenate(sources)
-
-
-def _common_length(a: Ints, b: Ints) -> int:
-    length = min(len(a), len(b))
-    differing = np.flatnonzero(a[:length] != b[:length])
-    return int(differing[0]) if len(differing) else length
 
 
 def _branches(common: Ints, first: int, stop: int, fork: int) -> Iterator[tuple[int, int]]:

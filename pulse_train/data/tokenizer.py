@@ -6,6 +6,7 @@ import secrets
 from array import array
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -131,10 +132,14 @@ def tokenizer_of(options: SourceOptions) -> Tokenizer:
     return load_tokenizer(options.model)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
 def load_tokenizer(name: str, flag: str = "--model") -> Tokenizer:
     """The tokenizer of a Hugging Face folder or hub id."""
     folder = locate(name, flag)
-    if not any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not has_tokenizer(folder):
         raise UserError(f"{flag} {name} holds no tokenizer. Name one with --tokenizer.")
     from transformers import AutoTokenizer
 

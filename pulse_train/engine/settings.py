@@ -44,7 +44,7 @@ def deepspeed_settings(
     if config.zero_stage == 2:
         zero["overlap_comm"] = pin
     offloads = [name for name in ("offload_optimizer", "offload_param") if getattr(config, name)]
-    defaults = {
+    defaults: dict[str, Any] = {
         "zero_optimization": zero | {name: {"pin_memory": pin} for name in offloads},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
@@ -55,6 +55,14 @@ def deepspeed_settings(
     if config.zero_stage == 1:
         # With it, the pipeline engine never exchanges the gradients, and says nothing.
         fixed_zero["overlap_comm"] = False
+    # With it, DeepSpeed's map from a weight to its fp32 copy points at other weights.
+    fixed_zero["round_robin_gradients"] = False
+    if config.tensor_model_parallel_size > 1:
+        # ZeRO 3 sums the norm once for each sub-group, and uneven shares could differ in those.
+        fixed_zero["sub_group_size"] = 1 << 62
+    if user.get("wall_clock_breakdown"):
+        # The pipeline engine divides by this when it times itself.
+        defaults["steps_per_print"] = 10
     fixed = {
         # The engine is told the number of micro-batches anew for each step.
         "train_batch_size": config.micro_batch_size * data_ranks,

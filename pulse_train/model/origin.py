@@ -10,7 +10,7 @@ import torch
 from pulse_train.config.adapter import LoraOptions
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.runs import RunOptions
-from pulse_train.data.tokenizer import Tokenizer, load_tokenizer
+from pulse_train.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from pulse_train.errors import UserError
 from pulse_train.hub import locate, read_json
 from pulse_train.model import peft_folder
@@ -104,7 +104,7 @@ def find_origin(options: RunOptions) -> Origin:
         name = adapter.config.get("base_model_name_or_path")
         if not name:
             raise UserError(f"{options.model} names no base. Give one as --model, and --adapter.")
-    own = str(adapter.folder) if adapter and _has_tokenizer(adapter.folder) else None
+    own = str(adapter.folder) if adapter and has_tokenizer(adapter.folder) else None
     origin = _plain_origin(options, name, options.tokenizer or own)
     _add_adapter(origin, adapter, options if isinstance(options, LoraOptions) else LoraOptions())
     note = adapter.note if adapter else {}
@@ -136,7 +136,7 @@ def _plain_origin(options: RunOptions, name: str | None, other_tokenizer: str | 
     origin = Origin(options, tokenizer, base, None if options.from_scratch else name, base)
     if (folder / "generation_config.json").exists():
         origin.generation = read_json(folder / "generation_config.json")
-    if other_tokenizer and _has_tokenizer(folder):
+    if other_tokenizer and has_tokenizer(folder):
         old = load_tokenizer(name)
         if old.pretrained.get_vocab() != tokenizer.pretrained.get_vocab() or _lacks_rows(old, base):
             change = VocabularyChange(old, tokenizer, base.vocabulary)
@@ -187,7 +187,3 @@ def _lacks_rows(tokenizer: Tokenizer, shape: Architecture) -> bool:
 
 def _is_adapter(folder: Path) -> bool:
     return (folder / peft_folder.CONFIG).exists() and not (folder / "config.json").exists()
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json"))

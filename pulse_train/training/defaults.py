@@ -6,7 +6,7 @@ import torch
 
 from pulse_train.config.options import amended, explicit
 from pulse_train.config.runs import RunOptions
-from pulse_train.data.templates.pulse import PulseTemplate
+from pulse_train.data.templates.pulse import pulse_jinja
 from pulse_train.model.origin import Origin
 from pulse_train.parallel.machine import has_bf16
 
@@ -19,8 +19,6 @@ def with_defaults(config: Config, origin: Origin, device: torch.device) -> Confi
     if not (config.fp32 or config.bf16 or config.fp16):
         changes["bf16" if has_bf16(device) and "bf16" not in given else "fp32"] = True
     # A model that was trained with --add-bos says so in its chat template.
-    if "add_bos" not in given and tokenizer.bos_id is not None:
-        with_bos = PulseTemplate(tokenizer, add_bos=True).jinja
-        if tokenizer.pretrained.chat_template == with_bos:
-            changes["add_bos"] = True
+    if "add_bos" not in given and tokenizer.pretrained.chat_template == pulse_jinja(add_bos=True):
+        changes["add_bos"] = True
     return amended(config, **changes)

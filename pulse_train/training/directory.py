@@ -14,6 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from pulse_train.checkpoint.files import replace_text
+from pulse_train.checkpoint.shelf import checkpoints_in
 from pulse_train.config.parsing import to_yaml
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import TrainingError, UserError
@@ -45,7 +46,7 @@ class RunDirectory:
         self.set_status("running", iteration)
         with writing(path):
             replace_text(path / "config.yaml", to_yaml(config))
-            replace_text(path / "deepspeed.json", json.dumps(settings, indent=2) + "\n")
+            replace_text(path / "deepspeed.resolved.json", json.dumps(settings, indent=2) + "\n")
             _rewind(path / "metrics.jsonl", iteration)
             _rewind(path / "eval.jsonl", -1 if progress.validated is None else progress.validated)
 
@@ -130,6 +131,12 @@ def _lock(path: Path, probe: Path, stack: ExitStack) -> None:
         raise UserError(
             f"--save {path} holds a {foreign[0]} that no run of pulse-train made, and that this "
             "one would replace. Choose another folder."
+        )
+    if "model" in foreign and not checkpoints_in(path):
+        probe.unlink()
+        raise UserError(
+            f"--save {path} holds a finished model and no checkpoint to go on from, so this run "
+            "would replace it. Choose another folder."
         )
 
 

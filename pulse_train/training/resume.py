@@ -43,14 +43,14 @@ def find_start(
     """The run's own checkpoints come first, so that the same command always resumes."""
     load = Path(config.load).expanduser() if config.load else None
     own, given = world.gather([checkpoints_in(path) if path else [] for path in (save, load)])[0]
-    inside = bool(load and save and load.resolve().is_relative_to(save.resolve()))
+    inside = bool(load and save and load.resolve().is_relative_to(save.resolve() / "checkpoints"))
     if load and not given and not (save and load.resolve() == save.resolve()):
         if not own:
             raise UserError(
                 f"--load {load} holds no checkpoint. Give a run directory or a checkpoint; "
                 "a Hugging Face folder goes to --model."
             )
-    elif inside and given and given[-1].resolve() != own[-1].resolve():
+    elif inside and own and given and given[-1].resolve() != own[-1].resolve():
         raise UserError(
             f"--load {load} is older than {own[-1]}, from which this --save resumes. "
             "To branch off there, choose a new --save; to resume, leave --load out."

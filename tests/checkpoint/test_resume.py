@@ -170,6 +170,25 @@ def test_finetune_takes_only_weights_and_does_not_restart_its_own_run(epochs, un
     assert_same_run(tuned, tmp_path / "plain", 0)
 
 
+def test_a_load_may_lie_within_the_save_but_not_rewind_it(tiny, tmp_path):
+    here(tmp_path / "first", tiny)
+    for _ in range(2):
+        result = here(tmp_path, tiny, load=tmp_path / "first", finetune=True, exit_interval=2)
+    assert result.finished
+    with pytest.raises(UserError, match="To branch off there"):
+        here(tmp_path, tiny, load=checkpoints_in(tmp_path)[0])
+
+
+def test_a_finished_model_and_what_was_added_to_it_are_not_lost(tiny, tmp_path):
+    card = here(tmp_path, tiny).model / "README.md"
+    card.write_text("mine")
+    assert here(tmp_path, tiny, train_iters=5).iteration == 5
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError, match="holds a finished model"):
+        here(tmp_path, tiny)
+    assert (card.read_text(), len(lines(tmp_path))) == ("mine", 5)
+
+
 def test_an_empty_load_is_an_error_unless_it_is_the_save(tiny, tmp_path):
     with pytest.raises(UserError, match="holds no checkpoint"):
         here(tmp_path / "run", tiny, load=tmp_path / "typo")

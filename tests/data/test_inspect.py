@@ -57,6 +57,15 @@ def test_the_report_has_the_figures_of_the_data(inspect, tmp_path):
     assert (mixed["seq_length"], mixed["sources"]["b"]["passes"]) == (300, 4)
 
 
+def test_the_saving_from_shared_prefixes_is_predicted(inspect, tmp_path):
+    # Each sample has 90 tokens in common, 10 of its own, and a last one that is only a label.
+    write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [5] * 90 + [n] * 11} for n in range(6, 12)])
+    report = json.loads(inspect("a.jsonl", "--json"))
+    expected = {"steps": 1, "computed_tokens": 90 + 6 * 10, "unshared_tokens": 600, "saving": 0.75}
+    assert report["prefix_sharing"] == expected
+    assert "save 75.0%" in inspect("a.jsonl")
+
+
 def test_show_marks_the_trained_tokens_and_cannot_steer_the_terminal(inspect, tmp_path):
     write_jsonl(tmp_path / "a", [dialogue(("from user", "a\x1b[2J"), ("to user", " b"))] * 3)
     text = inspect("a", "--show", 2)

@@ -27,7 +27,7 @@ def written(tmp_path, content):
 def test_each_shipped_config_runs_as_it_says(tiny, alone, tmp_path, file):
     stages = 2 if file.stem == "pipeline" else 1
     assert_same_run(run(tmp_path, tiny, ranks=2, pp=stages, deepspeed_config=file), alone)
-    used = (tmp_path / "deepspeed.json").read_text()
+    used = (tmp_path / "deepspeed.resolved.json").read_text()
     assert '"auto"' not in used
     zero, asked = (json.loads(text)["zero_optimization"] for text in (used, file.read_text()))
     assert zero["stage"] == asked["stage"]
@@ -47,8 +47,25 @@ def test_the_files_values_stand_in_for_flags(tiny, alone, tmp_path):
     unsaid = dict.fromkeys(["lr", "adam_eps", "weight_decay", "clip_grad", "global_batch_size"])
     folder = run(tmp_path / "run", tiny | unsaid, deepspeed_config=written(tmp_path, content))
     assert_same_run(folder, alone)
-    used = json.loads((folder / "deepspeed.json").read_text())
+    used = json.loads((folder / "deepspeed.resolved.json").read_text())
     assert used["zero_optimization"]["stage3_param_persistence_threshold"] == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "layout"),
+    [
+        ({"zero_optimization": {"stage": 2, "round_robin_gradients": True}}, {"ranks": 2}),
+        ({"zero_optimization": {"stage": 3, "sub_group_size": 3000}}, {"ranks": 2, "tp": 2}),
+        (
+            {"zero_optimization": {"overlap_comm": True}, "wall_clock_breakdown": True},
+            {"ranks": 4, "pp": 2},
+        ),
+    ],
+)
+def test_tuning_keys_that_deepspeed_gets_wrong_do_no_harm(tiny, alone, tmp_path, content, layout):
+    (file := tmp_path / "deepspeed.json").write_text(json.dumps(content))
+    assert_same_run(run(tmp_path, tiny, deepspeed_config=file, **layout), alone)
+    assert json.loads(file.read_text()) == content
 
 
 def test_the_files_scheduler_gives_deepspeeds_rates(tiny, tmp_path):

@@ -6,17 +6,22 @@ from typing import Any
 import numpy as np
 
 from pulse_train.data.account import account, set_aside
+from pulse_train.data.arrange import Arranger
 from pulse_train.data.corpus import Corpus, Sample
 from pulse_train.data.loading import Data
-from pulse_train.data.plan import Plan
+from pulse_train.data.plan import Plan, Position
+from pulse_train.data.prefix_tree import inputs_of
 from pulse_train.data.tokenizer import Tokenizer
 
 VERSION = 1
 _EXAMPLES = 5
+_STEPS_ARRANGED = 20
 _SET_ASIDE_LISTED = 100
 
 
-def build_report(data: Data, plan: Plan, seq_length: int, steps: int, shown: int) -> dict[str, Any]:
+def build_report(
+    data: Data, plan: Plan, seq_length: int, micro_batch_size: int, steps: int, shown: int
+) -> dict[str, Any]:
     """The training set's facts, with those of the other sets under `valid` and `test`."""
 
     def facts(corpus: Corpus) -> dict[str, Any]:
@@ -34,6 +39,7 @@ def build_report(data: Data, plan: Plan, seq_length: int, steps: int, shown: int
         "template": data.template.name,
         "seq_length": seq_length,
         "packing_efficiency": plan.packing_efficiency(),
+        "prefix_sharing": _prefix_sharing(plan, micro_batch_size * seq_length),
         "steps_per_epoch": plan.steps_in(1),
         "steps": steps,
         **train,
@@ -44,6 +50,18 @@ def build_report(data: Data, plan: Plan, seq_length: int, steps: int, shown: int
 
 def sets_of(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {"train": report, **report["valid"], **report["test"]}
+
+
+def _prefix_sharing(plan: Plan, capacity: int) -> dict[str, Any]:
+    """What one rank would compute in the first steps, with shared prefixes and without."""
+    steps, position = min(plan.steps_in(1), _STEPS_ARRANGED), Position()
+    shared = unshared = 0
+    for _ in range(steps):
+        samples, position = plan.step(position)
+        shared += Arranger(capacity).arrange(samples).computed_tokens
+        unshared += sum(len(inputs_of(sample)) for sample in samples)
+    counts = {"steps": steps, "computed_tokens": shared, "unshared_tokens": unshared}
+    return counts | {"saving": 1 - shared / unshared}
 
 
 def _facts(corpus: Corpus, limit: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 #: Queries in one call where a sliding window needs a mask.
 _BAND = 512
@@ -46,6 +47,15 @@ class Segments:
             if window not in self._spans:
                 self._spans[window] = list(self._cut(window))
             return _SpanAttention.apply(q, k, v, self._spans[window], window)
+        if max(self._parents) < 0 or not torch.is_grad_enabled():
+            return self._along_paths(q, k, v, window, dropout, longest)
+        # Each branch gets a copy of its prefix's keys: far too much to keep for every layer.
+        return checkpoint(self._along_paths, q, k, v, window, dropout, longest, use_reentrant=False)
+
+    def _along_paths(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float, longest: int
+    ) -> Tensor:
+        """Each segment as a sequence of its own, with the keys of its whole path."""
         if max(self._parents) >= 0:
             k, v = k[self._path_rows], v[self._path_rows]
         if has_flash(q) and not dropout:
