@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from workloads import DATA, MODEL, SEQ_LENGTH, WORKLOADS, as_record, draw_step
 
-from pulse_train.model.kernels.matmul import matmul, prefers_onednn
+from pulse_train.model.kernels.matmul import matmul
 
 GPU = torch.cuda.is_available()
 #: Ratios to TRL's best that the CPU must reach.
@@ -81,64 +81,57 @@ def measure(side: str, settings: dict[str, Any], common: dict[str, Any]) -> dict
     return result | {"time": min(result["seconds"][1:])}
 
 
-def compare(name: str, options: argparse.Namespace, rate: float) -> bool:
+def sides_for(name: str, options: argparse.Namespace) -> list[tuple[str, str, dict[str, Any]]]:
+    """The side, the title and the settings of each run. Ours comes first."""
+    method = METHODS[options.method]
+    size = options.micro_batch_size or (8 if GPU else 2 if name == "agent" else 1)
+    sides = [("pulse-train", "", method | {"micro_batch_size": size})]
+    if options.blas:
+        sides.append(("pulse-train", "on torch's BLAS", sides[0][2] | {"matmul": "blas"}))
+    return sides + [("trl", title, method | s) for title, s in trl_settings(options.search).items()]
+
+
+def compare(name: str, options: argparse.Namespace) -> bool:
     file = options.data / f"{name}-train.jsonl.gz"
     if not file.exists():
         print(f"{name}: skipped, as {file} is absent")
         return True
     samples = draw_step(file, options.model, WORKLOADS[name] * options.scale, options.seed)
-    labels, tokens = (
-        sum(f(s) for s in samples) for f in (lambda s: s.trained.sum(), lambda s: len(s.ids))
-    )
-    print(
-        f"\n{name}, {options.method}: {len(samples)} samples, {tokens} tokens, {labels} supervised"
-    )
-    method = METHODS[options.method]
-    ours = method | {
-        "micro_batch_size": options.micro_batch_size or (8 if GPU else 1 + (name == "agent"))
-    }
-    sides = [("pulse-train", "", ours)]
-    if prefers_onednn() and not GPU and options.method == "full":
-        # What is left of the lead on a processor where torch's own products are the fastest.
-        sides.append(("pulse-train", "on torch's BLAS", ours | {"matmul": "blas"}))
-    sides += [("trl", title, method | s) for title, s in trl_settings(options.search).items()]
-    results = []
+    labels = sum(int(sample.trained.sum()) for sample in samples)
+    tokens = sum(len(sample.ids) for sample in samples)
+    print(f"{name}, {options.method}: {len(samples)} samples, {tokens} tokens, {labels} supervised")
+    results, rate = [], matmul_rate()
     with TemporaryDirectory() as scratch:
         data = Path(scratch, "step.jsonl")
         data.write_text("".join(json.dumps(as_record(sample)) + "\n" for sample in samples))
         common = {"model": options.model, "data": str(data), "seq_length": SEQ_LENGTH}
-        for side, title, settings in sides:
+        for side, title, settings in sides_for(name, options):
             result = measure(side, settings, common | {"steps": 1 + options.steps})
-            results.append(result)
-            share = (
-                f", {result['flops'] / result['time'] / rate:.0%} of the rate"
-                if "flops" in result
-                else ""
-            )
+            results.append(result | {"side": side})
+            # Again and again, since a shared machine's speed wanders.
+            rate = max(rate, matmul_rate())
             print(
                 f"  {side + ' ' + title:28} {labels / result['time']:9,.1f} supervised tokens/s, "
                 f"{result['memory'] / 2**30:5.2f} GiB, losses {result['losses'][0]:.5f} "
-                f"{result['losses'][1]:.5f}{share}",
+                f"{result['losses'][1]:.5f}",
                 flush=True,
             )
-    mine, theirs = results[0], [result for result in results if "flops" not in result]
+    if options.method == "full":
+        share = results[0]["flops"] / results[0]["time"] / rate
+        print(f"  our step runs at {share:.0%} of the machine's {rate / 1e9:,.0f} GFLOP/s")
+    best = min((r for r in results if r["side"] == "trl"), key=lambda result: result["time"])
+    return judge(results[0], best, options.method, None if GPU else TARGETS[options.method][name])
+
+
+def judge(ours: dict[str, Any], theirs: dict[str, Any], method: str, target: float | None) -> bool:
     # Adapters start from different random values, so only their first loss is the same.
-    steps, tolerance = 2 if options.method == "full" else 1, 2e-2 if GPU else 1e-3
-    agreeing = [
-        result
-        for result in theirs
-        if all(abs(result["losses"][n] - mine["losses"][n]) < tolerance for n in range(steps))
+    gaps = [
+        abs(ours["losses"][n] - theirs["losses"][n]) for n in range(2 if method == "full" else 1)
     ]
-    if not agreeing:
-        print("  FAILED: the losses differ")
-        return False
-    ratio = min(result["time"] for result in theirs) / mine["time"]
-    target = None if GPU else TARGETS[options.method][name]
-    verdict = (
-        "" if target is None else f" (target {target}: {'met' if ratio >= target else 'MISSED'})"
-    )
-    print(f"  {ratio:.2f} times TRL's best{verdict}")
-    return ratio >= (target or 0)
+    ratio, same = theirs["time"] / ours["time"], max(gaps) < (2e-2 if GPU else 1e-3)
+    verdict = f" (target {target}: {'met' if ratio >= target else 'MISSED'})" if target else ""
+    print(f"  {ratio:.2f} times TRL's best{verdict}" + ("" if same else "; THE LOSSES DIFFER"))
+    return same and ratio >= (target or 0)
 
 
 def main() -> None:
@@ -148,6 +141,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--method", choices=METHODS, default="full")
     parser.add_argument("--search", action="store_true", help="try all of TRL's settings")
+    parser.add_argument("--blas", action="store_true", help="also time us without oneDNN")
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one to warm up")
     parser.add_argument("--micro-batch-size", type=int)
     parser.add_argument(
@@ -159,9 +153,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
-    rate = matmul_rate()
-    print(f"matrix products on this machine: {rate / 1e9:,.0f} GFLOP/s")
-    outcomes = [compare(name, options, rate) for name in options.workloads or WORKLOADS]
+    outcomes = [compare(name, options) for name in options.workloads or WORKLOADS]
     sys.exit(0 if all(outcomes) else 1)
 
 
