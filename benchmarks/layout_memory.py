@@ -31,7 +31,6 @@ SETTINGS = {
     "data_path": [str(Path(__file__).resolve().parents[1] / "data" / "sample-train.jsonl")],
     "seq_length": 512,
     "global_batch_size": 2,
-    "train_iters": 3,
     "lr": 1e-4,
     "adam_eps": 1e-3,
 }
@@ -85,18 +84,20 @@ def main() -> None:
     )
     parser.add_argument("layouts", nargs="*", help=f"of {', '.join(LAYOUTS)}; default: all")
     parser.add_argument("--method", choices=METHODS, default="full")
+    parser.add_argument("--steps", type=int, default=3, help="0 is enough for the weights' bytes")
     options, expected, agree = parser.parse_args(), None, True
     rows = []
     for name in dict.fromkeys(["one", *(options.layouts or LAYOUTS)]):
         with TemporaryDirectory() as save:
-            settings = SETTINGS | METHODS[options.method] | LAYOUTS[name] | {"save": save}
+            settings = SETTINGS | METHODS[options.method] | LAYOUTS[name]
+            settings |= {"save": save, "train_iters": options.steps}
             words = [__file__, "--as-rank", json.dumps(settings)]
             run_ranks(lambda _, words=words: words, 1 if name == "one" else 2)
             steps = Path(save, "metrics.jsonl").read_text().splitlines()
             losses = [json.loads(line)["loss"] for line in steps]
             ranks = [json.loads(file.read_text()) for file in sorted(Path(save).glob("memory-*"))]
         expected = expected or losses
-        gap = max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=True))
+        gap = max((abs(a - b) for a, b in zip(losses, expected, strict=True)), default=0)
         agree &= gap < 1e-5
         keys = ("weights", "load", "training", "export")
         sizes = (f"{k} {' / '.join(str(rank[k] >> 20) for rank in ranks)}" for k in keys)

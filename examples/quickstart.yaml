@@ -1,4 +1,4 @@
-# What quickstart.sh runs: about two minutes on two CPU cores.
+# What quickstart.sh runs.
 model: HuggingFaceTB/SmolLM2-135M
 data_path: data/sample-train.jsonl
 valid_data_path: data/sample-validation.jsonl

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from pulse_train.errors import UserError
@@ -19,6 +20,8 @@ def main() -> None:
         return
     if not words or not Path(words[0]).is_file():
         raise UserError(f"{words[0]} is not a script. {USAGE}" if words else USAGE)
+    # Before the script imports DeepSpeed, which would warn about the CPU.
+    import_module("pulse_train.engine.internals")
     sys.argv = [words[0], *early, *words[1:]]
     sys.path.insert(0, str(Path(words[0]).resolve().parent))
     runpy.run_path(words[0], run_name="__main__")

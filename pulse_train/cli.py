@@ -17,17 +17,21 @@ class Command(NamedTuple):
 
     config: str
     function: str
+    #: Its `--config` may be a file for `train`.
+    reads_train_config: bool = False
 
 
 COMMANDS = {
     "train": Command("config.runs:TrainConfig", "training.api:train"),
-    "eval": Command("config.runs:EvalConfig", "commands.evaluate:print_scores"),
+    "eval": Command("config.runs:EvalConfig", "commands.evaluate:print_scores", True),
     "chat": Command("config.tools:ChatConfig", "commands.chat:chat"),
     "export": Command("config.tools:ExportConfig", "commands.export:export"),
     "plan": Command("config.plan:PlanConfig", "commands.plan:plan"),
     "doctor": Command("config.cluster:DoctorConfig", "commands.doctor:doctor"),
     "requeue": Command("config.cluster:RequeueConfig", "commands.requeue:requeue"),
-    "data inspect": Command("config.data_commands:InspectConfig", "commands.data_inspect:inspect"),
+    "data inspect": Command(
+        "config.data_commands:InspectConfig", "commands.data_inspect:inspect", True
+    ),
     "data prepare": Command("config.data_commands:PrepareConfig", "commands.data_prepare:prepare"),
 }
 
@@ -49,7 +53,8 @@ def dispatch(arguments: Sequence[str]) -> None:
     for name, command in COMMANDS.items():
         length = len(name.split())
         if words[:length] == name.split():
-            config = parse(_find(command.config), words[length:], f"pulse-train {name}")
+            other = _find(COMMANDS["train"].config) if command.reads_train_config else None
+            config = parse(_find(command.config), words[length:], f"pulse-train {name}", other)
             _find(command.function)(config)
             return
     if not words or {"-h", "--help"} & set(words[:2]):

@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import re
@@ -9,8 +10,8 @@ from contextlib import suppress
 import pytest
 
 import pulse_train
-from pulse_train.cli import COMMANDS
-from tests.support.runs import command, flags
+from pulse_train.cli import COMMANDS, dispatch
+from tests.support.runs import column, command, flags
 
 
 def test_help_imports_nothing_heavy_and_leaves_out_idle_flags():
@@ -61,6 +62,26 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tiny, tmp_path):
                 screen += chunk
     assert re.search(r"4/4 \[\d\d:\d\d<00:00.*loss \d", screen.decode())
     assert b"consumed samples" not in screen
+
+
+def test_eval_and_inspect_read_a_runs_config(tiny, tmp_path, capsys):
+    pulse_train.train(pulse_train.TrainConfig(**tiny, from_scratch=True, save=tmp_path))
+    config = ["--config", str(tmp_path / "config.yaml"), "--json"]
+    capsys.readouterr()
+    dispatch(
+        [
+            "eval",
+            *config,
+            "--model",
+            str(tmp_path),
+            "--valid-data-path",
+            f"data={tiny['valid_data_path'][0]}",
+        ]
+    )
+    trained_on, held_out = map(json.loads, capsys.readouterr().out.splitlines())
+    assert held_out["loss"] == pytest.approx(column(tmp_path, "loss", "eval.jsonl")[-1], abs=1e-5)
+    dispatch(["data", "inspect", *config])
+    assert json.loads(capsys.readouterr().out)["samples"] == trained_on["samples"] == 24
 
 
 def test_chat_reads_turns_from_standard_input(tiny, tmp_path):

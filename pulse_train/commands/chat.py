@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,8 +21,7 @@ from pulse_train.parallel.machine import claim_device, has_bf16
 
 
 def chat(config: ChatConfig) -> None:
-    exported = Path(config.model).expanduser() / "model"
-    origin = find_origin(RunOptions(model=str(exported) if exported.is_dir() else config.model))
+    origin = find_origin(RunOptions(model=config.model))
     tokenizer = origin.tokenizer
     if not tokenizer.pretrained.chat_template:
         raise UserError(f"{config.model} has no chat template. Give a model trained on dialogues.")

@@ -1,6 +1,7 @@
 """`pulse-train data prepare`."""
 
 import json
+import shlex
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -33,9 +34,11 @@ def prepare(config: PrepareConfig) -> None:
         raise UserError(f"--output {output}: {error.strerror}.") from None
     samples = sum(_tell(file.name, folder) for file, folder in stores)
     if shards > 1:
-        print(f"Shard {shard}/{shards} is done. Once all are, train with --data-path {output}")
+        print(
+            f"Shard {shard}/{shards} is done. Once all are, train with --data-path {shlex.quote(str(output))}"
+        )
     elif samples:
-        print(f"Done. Train with --data-path {output}")
+        print("Done. Train with --data-path", shlex.quote(str(output)))
     else:
         raise UserError("Nothing to train on. A dialogue needs a turn that the model speaks.")
 

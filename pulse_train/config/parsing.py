@@ -14,8 +14,16 @@ from pulse_train.config.options import REQUIRED, Config, Option, Options, base_t
 from pulse_train.errors import UserError, did_you_mean
 
 
-def parse(kind: type[Config], arguments: Sequence[str], program: str) -> Config:
-    """Build `kind` from `arguments` and the file that their `--config` names. Flags win."""
+def parse(
+    kind: type[Config],
+    arguments: Sequence[str],
+    program: str,
+    shares_file_with: type[Options] | None = None,
+) -> Config:
+    """Build `kind` from `arguments` and the file that their `--config` names. Flags win.
+
+    The file may be one for `shares_file_with`, whose other keys are passed over.
+    """
     fields = {field.name: field for field in dataclasses.fields(kind)}
     spellings = _spellings(kind)
     arguments = [_with_dashes(argument) for argument in arguments]
@@ -26,7 +34,7 @@ def parse(kind: type[Config], arguments: Sequence[str], program: str) -> Config:
         hint = did_you_mean(word, map(flag, spellings))
         raise UserError(f"Unknown {noun} {word}.{hint} `{program} --help` lists the flags.")
     flags = vars(namespace)
-    values = _read_file(kind, flags.pop("config")) if "config" in flags else {}
+    values = _read_file(kind, flags.pop("config"), shares_file_with) if "config" in flags else {}
     decided = {_rules(fields[name]).one_of for name in flags if flags[name] is not False} - {None}
     values = {k: v for k, v in values.items() if _rules(fields[k]).one_of not in decided} | flags
     for name, field in fields.items():
@@ -64,7 +72,7 @@ def _spellings(kind: type[Options]) -> dict[str, tuple[dataclasses.Field[Any], b
     return found
 
 
-def _read_file(kind: type[Options], path: str) -> dict[str, Any]:
+def _read_file(kind: type[Options], path: str, other: type[Options] | None) -> dict[str, Any]:
     try:
         content = Path(path).read_bytes()
         document, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
@@ -83,6 +91,9 @@ def _read_file(kind: type[Options], path: str) -> dict[str, Any]:
     for node, _ in tree.value:
         key, place = node.value, f"{path}:{node.start_mark.line + 1}"
         name = str(key).lstrip("-").replace("-", "_")
+        # That a run began from scratch must not make another command score random weights.
+        if other and name in _spellings(other).keys() - (spellings.keys() - {"from_scratch"}):
+            continue
         if name not in spellings:
             raise UserError(f"{place}: unknown key {key}.{did_you_mean(name, spellings)}")
         field, negated = spellings[name]

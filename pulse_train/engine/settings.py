@@ -78,6 +78,9 @@ def deepspeed_settings(
         # Both keep the first micro-batch's shape and crash on the second.
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
     }
+    if config.pipeline_model_parallel_size > 1:
+        # The pipeline engine starts its backward timer twice, and asserts.
+        fixed["wall_clock_breakdown"] = False
     own = {key: value for key, value in user.items() if key not in ("optimizer", "scheduler")}
     settings = _merged(_merged(defaults, own), fixed)
     if config.fp16 and not deepspeed.get_accelerator().is_fp16_supported():

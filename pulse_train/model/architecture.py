@@ -78,6 +78,17 @@ class Architecture:
     def window(self, layer: int) -> int | None:
         return self.traits.windows[layer] if self.traits.windows else None
 
+    def beyond_shapes(self) -> dict[str, Any]:
+        """The settings that decide what weights of the same shapes compute, as JSON holds them."""
+        return {
+            "model_type": self.family,
+            "num_attention_heads": self.heads,
+            "rms_norm_eps": self.config.rms_norm_eps,
+            "rope_parameters": dict(self.config.rope_parameters),
+            "sliding_window": list(self.traits.windows),
+            "num_experts_per_tok": self.traits.chosen,
+        }
+
     @property
     def max_length(self) -> int:
         """The longest sequence that the config provides for."""

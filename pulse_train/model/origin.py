@@ -95,8 +95,10 @@ class Origin:
 
 
 def find_origin(options: RunOptions) -> Origin:
-    """`--model` may also name an adapter, which stands for its base with itself on top."""
+    """`--model` may also name a finished run, or an adapter, which brings its base along."""
     name, adapter = options.model, None
+    if name and (Path(name).expanduser() / "run.json").exists():
+        name = str(Path(name, "model"))
     if options.adapter:
         adapter = read_adapter(options.adapter, "--adapter")
     elif name and _is_adapter(locate(name, "--model")):
@@ -124,7 +126,9 @@ def _plain_origin(options: RunOptions, name: str | None, other_tokenizer: str | 
         tokenizer = load_tokenizer(other_tokenizer, "--tokenizer")
         shape = new_llama(options, tokenizer, options.seq_length or DEFAULT_SEQ_LENGTH)
         return Origin(options, tokenizer, shape, None, shape)
-    folder = locate(name, "--model" if name == options.model else f"The base of {options.model},")
+    folder = locate(
+        name, "--model" if Path(name).is_relative_to(options.model or "") else "The adapter's base"
+    )
     base = read_architecture(folder)
     if options.from_scratch:
         base = reshaped(options, base)

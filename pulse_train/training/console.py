@@ -33,7 +33,10 @@ class Console:
             self._bar.update()
             return
         self._pending.append(metrics)
-        if metrics["iteration"] % self._config.log_interval == 0:
+        if (
+            metrics["iteration"] % self._config.log_interval == 0
+            or metrics["iteration"] == self._total
+        ):
             self.say(self._line())
             self._pending.clear()
 

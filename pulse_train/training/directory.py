@@ -35,7 +35,9 @@ class RunDirectory:
         self.path = path
         self.record: dict[str, Any] = {"version": VERSION, "id": secrets.token_hex(8), "starts": []}
 
-    def begin(self, config: TrainConfig, settings: dict[str, Any], progress: Progress) -> None:
+    def begin(
+        self, config: TrainConfig, settings: dict[str, Any], progress: Progress, idle: bool = False
+    ) -> None:
         """Record the run, and forget the metrics of steps that will be taken again."""
         path, iteration = self.path, progress.iteration
         if (path / "run.json").exists():
@@ -45,8 +47,12 @@ class RunDirectory:
         self.record["starts"].append({"iteration": iteration, **provenance()})
         self.set_status("running", iteration)
         with writing(path):
-            replace_text(path / "config.yaml", to_yaml(config))
-            replace_text(path / "deepspeed.resolved.json", json.dumps(settings, indent=2) + "\n")
+            # Flags with which no step is taken do not describe the model.
+            if not (idle and (path / "config.yaml").exists()):
+                replace_text(path / "config.yaml", to_yaml(config))
+                replace_text(
+                    path / "deepspeed.resolved.json", json.dumps(settings, indent=2) + "\n"
+                )
             _rewind(path / "metrics.jsonl", iteration)
             _rewind(path / "eval.jsonl", -1 if progress.validated is None else progress.validated)
 

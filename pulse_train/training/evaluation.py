@@ -39,10 +39,8 @@ def evaluate_as_rank(config: EvalConfig) -> list[Score]:
         for parameter in model.parameters():
             placement_of(parameter).fill(parameter.detach().view(-1), 0, weights)
         dealer = Dealer(model.eval(), config, grid)
-        sets = {"data": data.train, **data.valid, **data.test}
-        scores = (
-            score(name, dealer.stretches(corpus), _run, grid) for name, corpus in sets.items()
-        )
+        sets = [("data", data.train), *data.valid.items(), *data.test.items()]
+        scores = (score(name, dealer.stretches(corpus), _run, grid) for name, corpus in sets)
         return list(filter(None, scores))
 
 

@@ -1,5 +1,7 @@
 """`pulse-train train`, as one of its ranks runs it."""
 
+import sys
+
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.loading import load_data
 from pulse_train.data.plan import Plan
@@ -38,8 +40,12 @@ def train_as_rank(config: TrainConfig, watch: StopWatch) -> TrainResult:
                 with writing(path):
                     data.write_account(path)
         world.say(f"steps: {total}; packing efficiency: {efficiency:.1%}; passes: {passes}")
+        if total and (config.lr_warmup_iters or 0) > total:
+            world.say(
+                "WARNING: --lr-warmup-iters outlasts the run, so --lr is never reached.", sys.stderr
+            )
         with dividing_new_weights(setup.settings, grid):
             model = Llama(setup.blueprint, grid.stage, grid.layout.pipeline)
-        run.start(Stage(model, grid) if grid.layout.pipeline > 1 else model)
+        run.start(Stage(model, grid) if grid.layout.pipeline > 1 else model, total)
         workload = PlannedWorkload(data, plan, Dealer(model, config, grid), config, total)
         return train_loop(run, workload, watch)

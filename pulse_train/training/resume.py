@@ -63,6 +63,12 @@ def find_start(
     _check_model(checkpoint, identity, shapes, same_origin=bool(own))
     if config.finetune and not own:
         return Start(checkpoint=checkpoint, notes=[f"Taking the weights of {checkpoint.folder}."])
+    for key, value in checkpoint.manifest["identity"]["settings"].items():
+        if value != identity["settings"][key]:
+            raise UserError(
+                f"{checkpoint.folder} was trained with {key} = {value} in the model's config, not "
+                f"{identity['settings'][key]}. Undo that, or --finetune into a new --save."
+            )
     progress = Progress(**checkpoint.manifest["progress"])
     if not own:
         progress.best = progress.best_loss = None
@@ -125,5 +131,6 @@ def _accept_changes(
     now = asdict(config)
     for name in vars(OptimizerOptions)["__annotations__"]:
         if old.get(name, now[name]) != now[name]:
-            notes.append(f"{flag(name)} has changed from {old[name]} to {now[name]}.")
+            was, value = ("unset" if v is None else v for v in (old[name], now[name]))
+            notes.append(f"{flag(name)} has changed from {was} to {value}.")
     return notes

@@ -60,7 +60,10 @@ class Run:
                 tokenizer=origin.tokenizer.fingerprint,
                 template=template.jinja if template else None,
                 data=data_fingerprint,
-            ) | {"adapter": _adapter_identity(origin)}
+            ) | {
+                "adapter": _adapter_identity(origin),
+                "settings": origin.architecture.beyond_shapes(),
+            }
             warnings = frozen_token_warnings(origin, template.special_ids if template else [])
         self.world.say(f"parameters: {trainable:,} trainable of {total:,}")
         for warning in warnings:
@@ -71,10 +74,16 @@ class Run:
         self._saved = self.progress.iteration if self._start.own else None
         self._template = template
 
-    def start(self, model: nn.Module) -> None:
+    def start(self, model: nn.Module, total: int | None = None) -> None:
         """Start the engine on `model`, and load this rank's share of the weights."""
-        start, setup = self._start, self.setup
-        for line in start.notes:
+        start, setup, notes = self._start, self.setup, self._start.notes
+        idle = start.own and total is not None and self.progress.iteration >= total
+        if idle:
+            notes = [
+                f"This run has taken {self.progress.iteration} steps and has none left. To train "
+                "more, raise --epochs or --train-iters; to try other flags, choose a new --save."
+            ]
+        for line in notes:
             self.world.say(line)
         self.engine = engine = Engine(model, self.config, setup.settings, setup.grid)
         weights = start.checkpoint.tensors() if start.checkpoint else setup.origin.weights
@@ -89,7 +98,7 @@ class Run:
         with self.world.together():
             if self.world.rank == 0:
                 shelf.set_aside_after(self.directory.path, self.progress.iteration)
-                self.directory.begin(self.config, setup.settings, self.progress)
+                self.directory.begin(self.config, setup.settings, self.progress, idle)
 
     def save(self) -> None:
         """Write a checkpoint of this iteration, unless there is one."""

@@ -3,6 +3,7 @@
 import math
 
 from pulse_train.config.optimizer import OptimizerOptions
+from pulse_train.errors import UserError
 
 
 def learning_rate(options: OptimizerOptions, step: int, total: int) -> float:
@@ -27,6 +28,11 @@ def fixed_length(options: OptimizerOptions, batch_size: int, seq_length: int) ->
     """The fewest steps that any of --train-iters, --train-samples and --train-tokens allows."""
     limits = [options.train_iters]
     if options.train_samples is not None:
+        if 0 < options.train_samples < batch_size:
+            raise UserError(
+                f"--train-samples {options.train_samples} is less than one step of "
+                f"--global-batch-size {batch_size}. Raise the one, or lower the other."
+            )
         limits.append(options.train_samples // batch_size)
     if options.train_tokens is not None:
         limits.append(math.ceil(options.train_tokens / (batch_size * seq_length)))

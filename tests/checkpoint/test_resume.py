@@ -141,6 +141,8 @@ def test_what_changed_is_named_and_needs_a_flag(epochs, unbroken, tmp_path):
         assert f": {what}." in str(refusal.value)
     with pytest.raises(UserError, match="other weights"):
         here(save, epochs, model=make_model(tmp_path / "half", dtype=torch.bfloat16))
+    with pytest.raises(UserError, match=r"trained with rms_norm_eps = 1e-06 .* not 0\.1"):
+        here(save, epochs, model=make_model(tmp_path / "edited", rms_norm_eps=0.1))
     here(save, epochs, global_batch_size=3, allow_data_change=True)
     assert sum(column(save, "tokens")) == sum(column(unbroken, "tokens"))
 
@@ -187,6 +189,14 @@ def test_a_finished_model_and_what_was_added_to_it_are_not_lost(tiny, tmp_path):
     with pytest.raises(UserError, match="holds a finished model"):
         here(tmp_path, tiny)
     assert (card.read_text(), len(lines(tmp_path))) == ("mine", 5)
+
+
+def test_a_finished_run_says_that_new_flags_train_nothing(tiny, tmp_path, capsys):
+    here(tmp_path, tiny)
+    recorded = (tmp_path / "config.yaml").read_text()
+    assert here(tmp_path, tiny, lr=1.0).iteration == 4
+    assert "has taken 4 steps and has none left" in capsys.readouterr().out
+    assert (tmp_path / "config.yaml").read_text() == recorded
 
 
 def test_an_empty_load_is_an_error_unless_it_is_the_save(tiny, tmp_path):

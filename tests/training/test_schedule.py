@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import get_scheduler
 
+from pulse_train import UserError
 from pulse_train.config.optimizer import OptimizerOptions
 from pulse_train.training.schedule import fixed_length, learning_rate
 
@@ -27,4 +28,6 @@ def test_the_rate_rests_at_its_minimum_after_the_decay():
 def test_samples_and_tokens_become_steps():
     assert fixed_length(OptimizerOptions(train_samples=35), 8, 100) == 4
     assert fixed_length(OptimizerOptions(train_iters=9, train_tokens=1601), 8, 100) == 3
+    with pytest.raises(UserError, match="less than one step"):
+        fixed_length(OptimizerOptions(train_samples=5), 8, 100)
     assert fixed_length(OptimizerOptions(epochs=2), 8, 100) is None
