@@ -56,8 +56,8 @@ def as_rank(settings: dict[str, Any]) -> None:
         Path("/proc/self/clear_refs").write_text("5")
         return peak
 
-    def watched_start(run: Run, model: Any) -> None:
-        start(run, model)
+    def watched_start(run: Run, model: Any, total: int) -> None:
+        start(run, model, total)
         found["load"] = peak_since_last()
         found["weights"] = sum(held_values(p)[0].nbytes for p in model.parameters())
 

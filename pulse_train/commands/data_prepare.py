@@ -33,12 +33,11 @@ def prepare(config: PrepareConfig) -> None:
     except OSError as error:
         raise UserError(f"--output {output}: {error.strerror}.") from None
     samples = sum(_tell(file.name, folder) for file, folder in stores)
+    train_flag = f"--data-path {shlex.quote(str(output))}"
     if shards > 1:
-        print(
-            f"Shard {shard}/{shards} is done. Once all are, train with --data-path {shlex.quote(str(output))}"
-        )
+        print(f"Shard {shard}/{shards} is done. Once all are, train with", train_flag)
     elif samples:
-        print("Done. Train with --data-path", shlex.quote(str(output)))
+        print("Done. Train with", train_flag)
     else:
         raise UserError("Nothing to train on. A dialogue needs a turn that the model speaks.")
 

@@ -4,6 +4,7 @@ A weight is quantized whole and then sliced, so its values do not depend on the 
 codes and scales lie in one byte tensor, which ZeRO 3 divides and a cast to bf16 spares.
 """
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ _GROUP = 256
 
 @cache
 def _kernels() -> ModuleType:
+    # It warns about an optional inference kernel that we have no use for.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         import bitsandbytes.functional
     except ImportError:
