@@ -28,8 +28,6 @@ _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 def attached(device: torch.device, timeout: timedelta) -> Iterator[None]:
     """Let DeepSpeed use torch's process group, and forget it afterwards."""
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    for handler in deepspeed.utils.logger.handlers:
-        handler.setLevel(logging.ERROR)
     if device.type == "cpu":
         # Otherwise it compiles an inference kernel, and hangs on the lock of a killed build.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
