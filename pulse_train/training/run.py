@@ -51,7 +51,8 @@ class Run:
         self._shapes = {part.name: part.shape for part, trained in tensors if trained}
         counts = [(math.prod(part.shape), trained) for part, trained in tensors]
         trainable, total = sum(n for n, trained in counts if trained), sum(n for n, _ in counts)
-        self._brought = [part for part, _ in tensors if part.name in brought_tables(origin)]
+        brought = brought_tables(origin)
+        self._brought = [part for part, _ in tensors if part.name in brought]
         self._shapes |= {part.name: part.shape for part in self._brought}
         with self.world.together():
             self._identity = identity_of(
