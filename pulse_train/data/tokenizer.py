@@ -15,6 +15,7 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from pulse_train.config.data import SourceOptions
+from pulse_train.data.words import WordCache, keeps_words_apart
 from pulse_train.errors import UserError
 from pulse_train.hub import locate
 
@@ -65,6 +66,9 @@ class Tokenizer:
         self.marked = re.compile(f"{MARK_START}{self._secret}([0-9]+){MARK_END}")
         self._markers = {token.content: self.marker(id) for id, token in self.specials.items()}
         self._add_markers()
+        self._words: WordCache | None = None
+        if keeps_words_apart(self._backend):
+            self._words = WordCache(self._encode_whole, MARK_START + self._secret)
 
     def marker(self, special_id: int) -> str:
         """What to write in a string to get the special token `special_id`."""
@@ -79,7 +83,10 @@ class Tokenizer:
         return len(self.spelling.findall(text))
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        """The ids of each text, with nothing added."""
+        """The ids of each text, with nothing added. They may be read-only."""
+        return self._words.encode(texts) if self._words else self._encode_whole(texts)
+
+    def _encode_whole(self, texts: Sequence[str]) -> list[Ids]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         ids, edges = _joined(encoding.ids for encoding in encodings)
         if self.only_marked.take(ids).any():

@@ -1,0 +1,108 @@
+"""Tokenizing each word once.
+
+Most words of a text have come before, and a tokenizer spends its time on finding them again: on
+regular expressions, and on offsets that we never read. Where its pipeline cannot join a word to
+the space behind it, the ids of a text are those of its words in a row, and can be looked up.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Encode = Callable[[Sequence[str]], list[NDArray[np.int64]]]
+
+#: How SentencePiece writes a space.
+_SPACE = "▁"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _SIGNS, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+#: Pre-tokenizers' patterns that match every character, never look behind, look ahead only from
+#: white space, and have no match in which a space follows anything but white space.
+_PATTERNS = {
+    # Llama 3
+    rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}",
+    # Qwen 2 and 3
+    rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}",
+    # Mistral's Tekken
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}",
+}
+#: Longer runs, such as sentences of Chinese, seldom come again.
+_LONGEST_KEPT = 64
+_MOST_KEPT = 1 << 18
+
+
+def keeps_words_apart(backend: Any) -> bool:
+    """Whether it is certain that no token depends on both a word and the space behind it.
+
+    This admits only pipelines that are known to. Any other is given its texts whole.
+    """
+    model = backend.model
+    if type(model).__name__ != "BPE" or model.dropout:
+        return False
+    for token in backend.get_added_tokens_decoder().values():
+        if token.lstrip or token.rstrip or token.single_word or " " in token.content.lstrip(" "):
+            return False
+    # A space composes with nothing.
+    if any(step["type"] != "NFC" for step in _steps(backend.normalizer, "normalizers")):
+        return False
+    steps = _steps(backend.pre_tokenizer, "pretokenizers")
+    match steps[1:] if steps and steps[0]["type"] == "Digits" else steps:
+        case [{"type": "ByteLevel", "use_regex": True}]:
+            return True
+        case [
+            {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel"},
+        ]:
+            return regex in _PATTERNS
+        case [{"type": "Metaspace", "replacement": "▁", "split": split}]:
+            return split or _no_merge_across_words(backend)
+    return False
+
+
+def _no_merge_across_words(backend: Any) -> bool:
+    """For a model that is handed a whole text as one word."""
+    model, pieces = backend.model, backend.get_vocab(with_added_tokens=False)
+    if model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix:
+        return False
+    return _SPACE in pieces and not any(_SPACE in piece.lstrip(_SPACE) for piece in pieces)
+
+
+def _steps(stage: Any, key: str) -> list[dict[str, Any]]:
+    if stage is None:
+        return []
+    description = json.loads(stage.__getstate__())
+    return description.get(key, [description])
+
+
+class WordCache:
+    """Gives the ids that `encode` gives, and asks it only for new words.
+
+    A word starts at the first of the spaces behind another word, or at a special token's marker,
+    all of which begin with `marker_start`.
+    """
+
+    def __init__(self, encode: Encode, marker_start: str) -> None:
+        self._encode = encode
+        first, rest = marker_start[0], re.escape(marker_start[1:])
+        letters = f"[^ {first}]*+"
+        goes_on = rf"(?<=[\s{_SPACE}]) |{first}(?!{rest})"
+        self._words = re.compile(f"(?s:.){letters}(?:(?:{goes_on}){letters})*+").findall
+        self._known: dict[str, bytes] = {}
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+        known = self._known
+        if len(known) > _MOST_KEPT:
+            known.clear()
+        # A new word leaves a gap, which is filled when all of them have been tokenized at once.
+        find, gaps = known.get, defaultdict[str, bytearray](bytearray)
+        found = [[find(word) or gaps[word] for word in self._words(text)] for text in texts]
+        for (word, gap), ids in zip(gaps.items(), self._encode(list(gaps)), strict=True):
+            gap += (new := ids.tobytes())
+            if len(word) <= _LONGEST_KEPT:
+                known[word] = new
+        return [np.frombuffer(b"".join(parts), np.int64) for parts in found]
