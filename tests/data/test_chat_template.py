@@ -250,3 +250,11 @@ def test_faults_of_templates_are_named(corpus_of, tokenizer, tmp_path):
             corpus_of(tokenizer, chat("a", "b"), template=template)
     with pytest.raises(UserError, match=r"d:2: the chat template says: Roles must alternate"):
         corpus_of(chat_tokenizer("llama2"), chat("a", "b"), [says("user", "a"), *chat("a", "b")])
+
+
+@pytest.mark.parametrize("deed", ["messages.append(1)", "''.__class__.__name__"])
+def test_a_template_stays_in_its_sandbox(corpus_of, tokenizer, tmp_path, deed):
+    allowed = "{% for m in messages %}{{ m.content.strip() }}{{ messages.count(m) }}{% endfor %}"
+    (tmp_path / "jinja").write_text(allowed + "{{ " + deed + " }}")
+    with pytest.raises(UserError, match="is unsafe"):
+        corpus_of(tokenizer, chat("a", "b"), template=tmp_path / "jinja")

@@ -4,7 +4,7 @@ import re
 import secrets
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import Template, TemplateSyntaxError
 
 from pulse_train.data.dialogue import BadRecord
 from pulse_train.data.tokenizer import Tokenizer
@@ -19,17 +19,34 @@ def own_template(tokenizer: Tokenizer) -> str | None:
     return own.get("default") if isinstance(own, dict) else own
 
 
+def _compiled(jinja: str) -> Template:
+    # apply_chat_template copies its arguments three times over, which takes longer than the
+    # rendering. This is the sandbox that it would use; the tests compare the two.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    sandbox = _compile_jinja_template(jinja).environment.overlay()
+    judge, verdicts = sandbox.is_safe_attribute, dict[tuple[type, str], bool]()
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        # The sandbox goes by the type and the name, and takes a third of a rendering to do so.
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = judge(owner, name, value)
+        return verdicts[key]
+
+    sandbox.is_safe_attribute = is_safe_attribute
+    template = sandbox.from_string(jinja)
+    # Each rendering copies them twice, which is slow from the ChainMap that they come in.
+    template.globals = dict(template.globals)
+    return template
+
+
 class Renderer:
     """`render` takes values that went through `protect`, and gives a string to encode."""
 
     def __init__(self, tokenizer: Tokenizer, jinja: str) -> None:
-        # apply_chat_template copies its arguments three times over, which takes longer than the
-        # rendering. This is the template that it would run; the tests compare the two.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         self._tokenizer = tokenizer
         try:
-            self._template = _compile_jinja_template(jinja)
+            self._template = _compiled(jinja)
         except TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
