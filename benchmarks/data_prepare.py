@@ -13,13 +13,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import psutil
-from data_workloads import DATA, MODEL, fresh_records, in_turn, real_records, write_records
+from data_workloads import (
+    MODEL,
+    english_records,
+    fresh_records,
+    in_turn,
+    shared_file,
+    write_records,
+)
 
 from pulse_train.config.data import DataOptions
 from pulse_train.data.dialogue import Role
@@ -39,6 +48,14 @@ def ours(path: Path, tokenizer: Tokenizer, scratch: Path, template: str = "pulse
     cache = tempfile.mkdtemp(dir=scratch)
     options = DataOptions(data_path=[str(path)], data_cache_path=cache, template=template)
     return int(load_data(options, tokenizer, 1 << 20).train.lengths.sum())
+
+
+def cold_side(
+    path: Path, tokenizer: Tokenizer, scratch: Path, template: str, rounds: int
+) -> Callable[[], int]:
+    """`ours`, which starts each round without knowing a word. The peers keep their caches."""
+    cold, number = [Tokenizer(tokenizer.pretrained) for _ in range(rounds)], count()
+    return lambda: ours(path, cold[next(number)], scratch, template)
 
 
 def bare(texts: list[str], tokenizer: Tokenizer, batch: int) -> None:
@@ -88,43 +105,47 @@ def compare(times: dict[str, list[float]], tokens: int, peer: str, target: str) 
     print(f"against {best}: {median(ratios):.2f} times its rate ({spread}); {target}")
 
 
-def rate(scratch: Path, records: int, rounds: int) -> None:
-    tokenizer, data = load_tokenizer(MODEL), list(fresh_records(records))
-    path, texts = write_records(scratch / "d", data), [t for record in data for t in turns(record)]
-    tokens = ours(path, tokenizer, scratch)
-    encode = partial(
-        tokenizer.pretrained.backend_tokenizer.encode_batch_fast, add_special_tokens=False
-    )
-    batches = (encode(texts[start : start + 1024]) for start in range(0, len(texts), 1024))
-    assert tokens == sum(len(ids) + 1 for batch in batches for ids in batch), "the two sides differ"
-    sides: dict[str, Any] = {"pulse-train": partial(ours, path, tokenizer, scratch)}
+def bare_texts(data: list[dict[str, Any]], template: str, pretrained: Any) -> list[str]:
+    """What the bare tokenizer is given: each turn, or under `chat` each rendered dialogue."""
+    if template == "pulse":
+        return [text for record in data for text in turns(record)]
+    roles, talks = ["system", "user", "assistant"], []
+    for record in data:
+        said = [record["instruction"], *(dig["text"] for dig in record["digs"])]
+        talks.append([{"role": r, "content": text} for r, text in zip(roles, said, strict=True)])
+    return pretrained.apply_chat_template(talks, tokenize=False)
+
+
+def against_bare(data: list[dict[str, Any]], template: str, scratch: Path, rounds: int) -> None:
+    tokenizer = load_tokenizer(MODEL if template == "pulse" else f"{MODEL}-Instruct")
+    pretrained, path = tokenizer.pretrained, write_records(scratch / "d", data)
+    texts = bare_texts(data, template, pretrained)
+    encodings = pretrained.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    tokens = sum(map(len, encodings)) + len(texts) * (template == "pulse")
+    del encodings
+    assert tokens == ours(path, tokenizer, scratch, template), "the two sides differ"
+    sides: dict[str, Any] = {"pulse-train": cold_side(path, tokenizer, scratch, template, rounds)}
     for batch in (256, 2048):
         sides[f"bare, batches of {batch}"] = partial(bare, texts, tokenizer, batch)
     compare(in_turn(sides, rounds), tokens, "bare", "the target is 0.90")
 
 
-def chat(scratch: Path, records: int, rounds: int) -> None:
-    tokenizer, data = load_tokenizer(f"{MODEL}-Instruct"), list(fresh_records(records))
-    roles = ["system", "user", "assistant"]
-    texts = []
-    for record in data:
-        said = [record["instruction"], *(dig["text"] for dig in record["digs"])]
-        messages = [{"role": role, "content": text} for role, text in zip(roles, said, strict=True)]
-        texts.append(tokenizer.pretrained.apply_chat_template(messages, tokenize=False))
-    run = partial(ours, write_records(scratch / "d", data), tokenizer, scratch, "chat")
-    sides: dict[str, Any] = {"pulse-train": run}
-    for batch in (256, 2048):
-        sides[f"bare, batches of {batch}"] = partial(bare, texts, tokenizer, batch)
-    compare(in_turn(sides, rounds), run(), "bare", "the target is 0.90")
+def rate(scratch: Path, records: int, rounds: int, template: str = "pulse") -> None:
+    for name, data in {
+        "short turns": fresh_records(records),
+        "real English": english_records(),
+        "Chinese": fresh_records(records, "medical", between=""),
+    }.items():
+        print(f"\n{name}")
+        against_bare(list(data), template, scratch, rounds)
 
 
 def agent(scratch: Path, records: int, rounds: int) -> None:
-    real_records("agent")
-    tokenizer, path = load_tokenizer(MODEL), DATA / "agent-train.jsonl.gz"
+    path, tokenizer = shared_file("agent-train.jsonl.gz"), load_tokenizer(MODEL)
     tokens = ours(path, tokenizer, scratch)
     assert tokens == mapped(path, tokenizer, scratch, None), "the two sides differ"
     sides = {
-        "pulse-train": partial(ours, path, tokenizer, scratch),
+        "pulse-train": cold_side(path, tokenizer, scratch, "pulse", rounds),
         "per-turn map, one process": partial(mapped, path, tokenizer, scratch, None),
         "per-turn map, all cores": partial(mapped, path, tokenizer, scratch, cores()),
     }
@@ -176,7 +197,7 @@ def scale(scratch: Path, records: int, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {"rate": rate, "chat": chat, "agent": agent, "scale": scale}
+    parts = {"rate": rate, "chat": partial(rate, template="chat"), "agent": agent, "scale": scale}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
