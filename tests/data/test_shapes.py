@@ -147,6 +147,12 @@ def test_what_is_not_read_is_told(load, tmp_path):
     assert "empty replies, trained as such: 1" in told
 
 
+def test_replies_that_the_data_calls_bad_are_counted(load, tmp_path):
+    records = [{"prompt": "a", "completion": "b", "label": x} for x in (False, True, False, "no")]
+    told = "\n".join(load(write_jsonl(tmp_path / "d", records)).describe())
+    assert "marked as bad by 'label', trained as good ones: 2" in told
+
+
 @pytest.mark.parametrize(
     ("record", "reason", "message"),
     [

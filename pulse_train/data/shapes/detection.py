@@ -15,6 +15,8 @@ from pulse_train.data.shapes.speaker_tagged import read_speaker_tagged
 from pulse_train.data.tokenizer import Tokenizer
 
 SPEAKER_TAGGED = "speaker-tagged"
+#: Where data for KTO says whether a reply is desirable.
+_VERDICTS = ("label", "kto_tag")
 
 
 class Shape(NamedTuple):
@@ -85,6 +87,8 @@ class Interpreter:
         content = shape.read(record, self.fields)
         for key in unread:
             self.fields.notes[f"records with the field {key!r:.40}, which is not read"] += 1
+            if key in _VERDICTS and record[key] is False:
+                self.fields.notes[f"records marked as bad by {key!r}, trained as good ones"] += 1
         return shape.name, content
 
     def _find(self, keys: Collection[str]) -> tuple[Shape, list[str]] | None:
