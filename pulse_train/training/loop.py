@@ -83,7 +83,6 @@ def _step(run: Run, work: Work, total: int, watch: StopWatch) -> tuple[dict[str,
     progress.epoch, progress.offset = work.position
     progress.samples += work.samples
     progress.tokens += work.tokens
-    progress.skipped += norm is None
     metrics: dict[str, Any] = {
         "iteration": progress.iteration,
         "loss": loss,

@@ -23,8 +23,6 @@ class Progress:
     offset: int = 0
     samples: int = 0
     tokens: int = 0
-    #: Steps that fp16's loss scale skipped.
-    skipped: int = 0
     #: The last validation's iteration, and its loss on the first set.
     validated: int | None = None
     validation_loss: float | None = None
