@@ -33,7 +33,9 @@ _PATTERNS = {
 }
 #: Longer runs, such as sentences of Chinese, seldom come again.
 _LONGEST_KEPT = 64
-_MOST_KEPT = 1 << 18
+#: For each process: some 300,000 English words.
+_MOST_BYTES = 64 << 20
+_BYTES_OF_AN_ENTRY = 160
 
 
 def keeps_words_apart(backend: Any) -> bool:
@@ -69,6 +71,10 @@ def _no_merge_across_words(backend: Any) -> bool:
     model, pieces = backend.model, backend.get_vocab(with_added_tokens=False)
     if model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix:
         return False
+    has_bytes = model.byte_fallback and all(f"<0x{byte:02X}>" in pieces for byte in range(256))
+    if not (model.unk_token or has_bytes):
+        # It drops an unknown character, and then merges the spaces around it.
+        return False
     return _SPACE in pieces and not any(_SPACE in piece.lstrip(_SPACE) for piece in pieces)
 
 
@@ -89,15 +95,18 @@ class WordCache:
     def __init__(self, encode: Encode, marker_start: str) -> None:
         self._encode = encode
         first, rest = marker_start[0], re.escape(marker_start[1:])
-        letters = f"[^ {first}]*+"
-        goes_on = rf"(?<=[\s{_SPACE}]) |{first}(?!{rest})"
-        self._words = re.compile(f"(?s:.){letters}(?:(?:{goes_on}){letters})*+").findall
+        letters = f"[^ {first}]*"
+        goes_on = rf"(?<=[\s{_SPACE}]) \s*|{first}(?!{rest})"
+        # Not possessive: before Python 3.11.5, such a group skips characters.
+        self._words = re.compile(f"(?s:.){letters}(?:(?:{goes_on}){letters})*").findall
         self._known: dict[str, bytes] = {}
+        self._bytes = 0
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
         known = self._known
-        if len(known) > _MOST_KEPT:
+        if self._bytes > _MOST_BYTES:
             known.clear()
+            self._bytes = 0
         # A new word leaves a gap, which is filled when all of them have been tokenized at once.
         find, gaps = known.get, defaultdict[str, bytearray](bytearray)
         found = [[find(word) or gaps[word] for word in self._words(text)] for text in texts]
@@ -105,4 +114,5 @@ class WordCache:
             gap += (new := ids.tobytes())
             if len(word) <= _LONGEST_KEPT:
                 known[word] = new
+                self._bytes += _BYTES_OF_AN_ENTRY + 2 * len(word) + len(new)
         return [np.frombuffer(b"".join(parts), np.int64) for parts in found]

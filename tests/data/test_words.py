@@ -33,7 +33,7 @@ def texts(count, seed, more=()):
 
 def trained(pre_tokenizer, normalizer=None, added="<t>", taught_by=None, **model):
     """A vocabulary that joins whatever its pre-tokenizer, or else `taught_by`, lets it join."""
-    backend = Backend(models.BPE(unk_token="<unk>", **model))
+    backend = Backend(models.BPE(**{"unk_token": "<unk>"} | model))
     backend.normalizer, backend.pre_tokenizer = normalizer, taught_by or pre_tokenizer
     trainer = trainers.BpeTrainer(
         vocab_size=700, special_tokens=["<unk>", "</s>"], limit_alphabet=40, show_progress=False
@@ -65,6 +65,7 @@ APART = {
 }
 JOINED = {
     "merges across words": lambda: trained(UNSPLIT),
+    "unknown characters dropped": lambda: trained(UNSPLIT, taught_by=BLANKS_LEAD, unk_token=None),
     "bytes without a pattern": lambda: trained(pre.ByteLevel(use_regex=False)),
     "a pattern that ends in a space": lambda: trained(split_by(r"\S+ ?|\s+")),
     "a normalizer that prepends": lambda: trained(GPT2, normalizers.Prepend("a")),
@@ -107,6 +108,6 @@ def test_a_word_is_tokenized_once_while_there_is_room_and_a_long_one_is_not_kept
     cache = WordCache(lambda new: asked.append(sorted(new)) or tokenizer.encode(new), "\ufdd0s")
     cache.encode(["to be to be" + long])
     cache.encode(["to be or" + long])
-    monkeypatch.setattr(words, "_MOST_KEPT", 3)
+    monkeypatch.setattr(words, "_MOST_BYTES", 600)
     cache.encode(["to be"])
     assert asked == [[" be", " to", long, "to"], [" or", long], [" be", "to"]]
