@@ -49,8 +49,9 @@ class Tokenizer:
         self.fingerprint = hashlib.sha256(
             f"{self.eos_id} {self.bos_id} {self._backend.to_str()}".encode()
         ).hexdigest()
+        vocabulary = self._backend.get_vocab()
         #: One more than the highest id.
-        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.size: int = max(vocabulary.values()) + 1
         probe = self._backend.encode("a").ids
         #: The ids that this tokenizer puts before plain text: its BOS, or none.
         self.usual_start = [self.bos_id] if probe[:1] == [self.bos_id] else []
@@ -68,7 +69,8 @@ class Tokenizer:
         self._add_markers()
         self._words: WordCache | None = None
         if keeps_words_apart(self._backend):
-            self._words = WordCache(self._encode_whole, MARK_START + self._secret)
+            marker_start = MARK_START + self._secret
+            self._words = WordCache(self._encode_whole, vocabulary, marker_start)
 
     def marker(self, special_id: int) -> str:
         """What to write in a string to get the special token `special_id`."""
@@ -151,7 +153,10 @@ def load_tokenizer(name: str, flag: str = "--model") -> Tokenizer:
     from transformers import AutoTokenizer
 
     try:
-        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Where mistral-common is installed, transformers would prefer it to tokenizer.json.
+        pretrained = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:  # tokenizers raises plain Exceptions.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{flag} {name}: the tokenizer does not load: {cause}") from None

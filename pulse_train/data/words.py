@@ -9,6 +9,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,9 @@ _LONGEST_KEPT = 64
 #: For each process: some 300,000 English words.
 _MOST_BYTES = 64 << 20
 _BYTES_OF_AN_ENTRY = 160
+#: A word that has one space, and that another can follow without changing it.
+_IS_PLAIN = re.compile(rf" [^ {_SPACE}]*[^\s{_SPACE}]").fullmatch
+_ROW = 128
 
 
 def keeps_words_apart(backend: Any) -> bool:
@@ -92,8 +96,14 @@ class WordCache:
     all of which begin with `marker_start`.
     """
 
-    def __init__(self, encode: Encode, marker_start: str) -> None:
+    def __init__(self, encode: Encode, vocabulary: dict[str, int], marker_start: str) -> None:
         self._encode = encode
+        #: By id, whether the token can be the first of a word that starts with a space.
+        self._opens = np.zeros(max(vocabulary.values()) + 1, bool)
+        for space in ("Ġ", _SPACE):
+            if encode([" "])[0].tolist() == [vocabulary.get(space)]:
+                opening = [id for piece, id in vocabulary.items() if piece.startswith((space, " "))]
+                self._opens[opening] = True
         first, rest = marker_start[0], re.escape(marker_start[1:])
         letters = f"[^ {first}]*"
         goes_on = rf"(?<=[\s{_SPACE}]) \s*|{first}(?!{rest})"
@@ -110,9 +120,28 @@ class WordCache:
         # A new word leaves a gap, which is filled when all of them have been tokenized at once.
         find, gaps = known.get, defaultdict[str, bytearray](bytearray)
         found = [[find(word) or gaps[word] for word in self._words(text)] for text in texts]
-        for (word, gap), ids in zip(gaps.items(), self._encode(list(gaps)), strict=True):
-            gap += (new := ids.tobytes())
+        new = self._in_rows(list(filter(_IS_PLAIN, gaps)))
+        others = [word for word in gaps if word not in new]
+        new.update(zip(others, map(np.ndarray.tobytes, self._encode(others)), strict=True))
+        for word, ids in new.items():
+            gaps[word].extend(ids)
             if len(word) <= _LONGEST_KEPT:
-                known[word] = new
-                self._bytes += _BYTES_OF_AN_ENTRY + 2 * len(word) + len(new)
+                known[word] = ids
+                self._bytes += _BYTES_OF_AN_ENTRY + 2 * len(word) + len(ids)
         return [np.frombuffer(b"".join(parts), np.int64) for parts in found]
+
+    def _in_rows(self, words: list[str]) -> dict[str, bytes]:
+        """The ids of plain words, tokenized many to a text, which takes half the time.
+
+        Each word's first token is an opening one. If there are no others, those divide the ids;
+        if there are, this gives nothing.
+        """
+        if not words or not self._opens.any():
+            return {}
+        rows = ["".join(words[at : at + _ROW]) for at in range(0, len(words), _ROW)]
+        ids = np.concatenate(self._encode(rows))
+        starts = np.flatnonzero(self._opens[ids]) * ids.itemsize
+        if len(starts) != len(words):
+            return {}
+        whole, edges = ids.tobytes(), pairwise([*starts.tolist(), ids.nbytes])
+        return {word: whole[start:stop] for word, (start, stop) in zip(words, edges, strict=True)}

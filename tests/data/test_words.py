@@ -56,6 +56,8 @@ APART = {
     "GPT-2": lambda: trained(GPT2),
     "a space before each text": lambda: trained(pre.ByteLevel(add_prefix_space=True)),
     "added blanks": lambda: trained(GPT2, added="  "),
+    "an added token with a space before": lambda: trained(GPT2, added=" a"),
+    "a space before each digit": lambda: trained(pre.Sequence([pre.Digits(), pre.ByteLevel()])),
     "SmolLM2": lambda: trained(pre.Sequence([pre.Digits(individual_digits=True), GPT2])),
     "Llama 3": lambda: trained(split_by(TikTokenConverter().pattern), ignore_merges=True),
     "Qwen": lambda: trained(split_by(PRETOKENIZE_REGEX), normalizers.NFC()),
@@ -88,6 +90,9 @@ def test_any_text_gets_the_ids_that_the_library_gives_it_whole(kind):
     tokenizer = Tokenizer((APART | JOINED)[kind]())
     for seed in range(1, 4):
         assert_as_the_library(tokenizer, texts(1000, seed, more=["</s>", "ж"]))
+    # In a small batch, rare mistakes in dividing a row of words could make up for each other.
+    for text in texts(300, seed=4):
+        assert_as_the_library(tokenizer, [text])
     assert keeps_words_apart(tokenizer.pretrained.backend_tokenizer) == (kind in APART)
 
 
@@ -105,9 +110,15 @@ def test_a_word_is_tokenized_once_while_there_is_room_and_a_long_one_is_not_kept
     tokenizer, monkeypatch
 ):
     asked, long = [], " " + "x" * 100
-    cache = WordCache(lambda new: asked.append(sorted(new)) or tokenizer.encode(new), "\ufdd0s")
-    cache.encode(["to be to be" + long])
-    cache.encode(["to be or" + long])
+    vocabulary = tokenizer.pretrained.get_vocab()
+    cache = WordCache(lambda new: asked.extend(new) or tokenizer.encode(new), vocabulary, "\ufdd0s")
+
+    def tokenized(text):
+        asked.clear()
+        cache.encode([text])
+        return asked
+
+    assert tokenized("to be to be" + long) == [" be to" + long, "to"]
+    assert tokenized("to be or" + long) == [" or" + long]
     monkeypatch.setattr(words, "_MOST_BYTES", 600)
-    cache.encode(["to be"])
-    assert asked == [[" be", " to", long, "to"], [" or", long], [" be", "to"]]
+    assert tokenized("to be") == [" be", "to"]
