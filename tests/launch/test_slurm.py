@@ -8,7 +8,7 @@ import pytest
 from pulse_train import UserError
 from pulse_train.cli import dispatch
 from tests.launch.hosts import LAUNCH, steps_taken, wait_for
-from tests.launch.slurm import Cluster
+from tests.launch.slurm import Cluster, Job
 from tests.support.runs import assert_same_run, column, flags, run
 
 
@@ -102,6 +102,25 @@ def test_the_qlora_script_trains_adapters_over_a_quantized_base(submit, workplac
     save = workplace[1]["save"]
     assert json.loads((save / "model/adapter_config.json").read_text())["r"] == 4
     assert_same_run(save, expected)
+
+
+def test_an_array_prepares_data_that_trains_as_the_raw_file_does(
+    cluster, workplace, tiny, unbroken, tmp_path
+):
+    folder, settings = workplace
+    records = (folder / settings["data_path"][0]).read_text().splitlines(keepends=True)
+    for number in range(6):
+        (folder / f"part {number}.jsonl").write_text("".join(records[number * 4 :][:4]))
+    output = folder / "the tokens"
+    words = ["--model", folder / settings["model"], "--output", output, "--data-path"]
+    words = ["--array=0-1", LAUNCH / "prepare.sbatch", *words, folder / "part *.jsonl"]
+    array = cluster.submit(*words, cwd=tmp_path)
+    for task in range(2):
+        job = Job(cluster, f"{array.number}_{task}", tmp_path)
+        assert job.outcome() == ("COMPLETED", 0), array.log()
+        assert f"Shard {task}/2 is done" in array.log()
+    prepared = run(tmp_path / "run", tiny, ranks=2, data_path=[str(output)])
+    assert_same_run(prepared, unbroken, tolerance=0)
 
 
 @pytest.mark.parametrize("reason", ["SIGTERM", "SIGINT", "EXIT_INTERVAL", "LAUNCHER_GONE"])
