@@ -1,5 +1,6 @@
 """The `pulse-train` command."""
 
+import gc
 import re
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit: 0 when done or stopped as planned, 2 for a user's mistake."""
+    # Importing torch and transformers would set off a second's worth of full collections.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     exit_after(lambda: dispatch(sys.argv[1:] if arguments is None else arguments))
 
 

@@ -30,7 +30,8 @@ def attached(device: torch.device, timeout: timedelta) -> Iterator[None]:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     if device.type == "cpu":
         # Otherwise it compiles an inference kernel, and hangs on the lock of a killed build.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Merely reading this table would have it probe all its kernels, for over a second.
+        vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
     # It takes its device from this variable, and makes groups with a timeout of its own.
     before = os.environ.get("LOCAL_RANK")
     os.environ["LOCAL_RANK"] = str(device.index) if device.type == "cuda" else before or "0"

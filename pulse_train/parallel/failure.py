@@ -1,5 +1,6 @@
 """How a process ends, so that users see one message and the first cause."""
 
+import gc
 import os
 import sys
 import time
@@ -17,8 +18,12 @@ _HEAD_START_S = 3
 
 def exit_after(work: Callable[[], object]) -> NoReturn:
     """Run `work` and exit with the status, and the message, that its outcome calls for."""
-    with reporting_failures():
-        work()
+    try:
+        with reporting_failures():
+            work()
+    finally:
+        # Python's exit would spend over a second on collecting all that has been imported.
+        gc.freeze()
     sys.exit(0)
 
 
