@@ -9,7 +9,7 @@ if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; 
     echo "torch sees no GPU. On a CPU, run benchmarks/speed.py." >&2
     exit 2
 fi
-"$python" -m pytest -m gpu
+"$python" -m pytest -m gpu -n 0
 # The benchmark says so if it has to go on without either.
 "$python" -m pip install --quiet liger-kernel || true
 "$python" -m pip install --quiet --no-build-isolation flash-attn || true

@@ -7,6 +7,8 @@ def pytest_configure(config):
     # The comparisons are made in fp32 on the CPU, with more ranks than any machine has GPUs.
     if config.getoption("markexpr") != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Tests run side by side, and a thread that spins while it waits takes another's core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(autouse=True, scope="session")

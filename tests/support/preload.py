@@ -9,6 +9,8 @@ from pulse_train.parallel.tensor import megatron_core
 megatron_core()
 for name in ("auto.tokenization_auto", "llama.configuration_llama", "llama.modeling_llama"):
     importlib.import_module(f"transformers.models.{name}")
-importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+for name in ("runtime.zero.muon.muon_optimizer", "module_inject.auto_ep_layer"):
+    importlib.import_module(f"deepspeed.{name}")
+importlib.import_module("tests.support.runs")
 # Or each rank's first collection would visit, and so copy, all that has been imported.
 gc.freeze()
