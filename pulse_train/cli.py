@@ -39,9 +39,12 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit: 0 when done or stopped as planned, 2 for a user's mistake."""
-    # Importing torch and transformers would set off a second's worth of full collections.
+    # Collecting among all that torch and transformers import takes a second, and again at exit.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
-    exit_after(lambda: dispatch(sys.argv[1:] if arguments is None else arguments))
+    try:
+        exit_after(lambda: dispatch(sys.argv[1:] if arguments is None else arguments))
+    finally:
+        gc.freeze()
 
 
 def dispatch(arguments: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
 """How a process ends, so that users see one message and the first cause."""
 
-import gc
 import os
 import sys
 import time
@@ -18,12 +17,8 @@ _HEAD_START_S = 3
 
 def exit_after(work: Callable[[], object]) -> NoReturn:
     """Run `work` and exit with the status, and the message, that its outcome calls for."""
-    try:
-        with reporting_failures():
-            work()
-    finally:
-        # Python's exit would spend over a second on collecting all that has been imported.
-        gc.freeze()
+    with reporting_failures():
+        work()
     sys.exit(0)
 
 
