@@ -48,7 +48,9 @@ class RecordOptions(Options):
     max_target_length: int | None = option(
         None, "tokens kept from the start of a target or completion field", minimum=1
     )
-    text_unit: Literal["line", "file"] = option("line", "what makes a sample in a plain text file")
+    text_unit: Literal["line", "file"] | None = option(
+        None, "what makes a sample in a plain text file (default: line)"
+    )
     data_encoding: str = option("utf-8", "the encoding of files without a byte-order mark", "NAME")
     skip_bad_records: bool = option(False, "set faulty records aside and count them")
     data_workers: int | None = option(
@@ -117,6 +119,8 @@ def split_shares(split: str) -> list[Fraction]:
     if len(words) > 3 or not all(re.fullmatch(r"\d+\.?\d*|\.\d+", word) for word in words):
         raise UserError(f"--split takes up to three numbers, as in 98,1,1, not {split!r}.")
     shares = [Fraction(word) for word in [*words, "0", "0"][:3]]
+    if len(words) == 1 and shares[0] not in (0, 1, 100):
+        raise UserError(f"--split {split} holds nothing out. Give each set's share, as in 90,10.")
     if not shares[0]:
         raise UserError(f"--split {split} leaves nothing to train on. The first share trains.")
     return [share / sum(shares) for share in shares]

@@ -60,7 +60,7 @@ def load_data(options: DataOptions, tokenizer: Tokenizer, seq_length: int) -> Da
     for name in {"train", *valid_sources} & {*test_sources} | {"train"} & {*valid_sources}:
         raise UserError(f"Two sets are called {name}. Name one otherwise, with NAME=PATH.")
     every = chain(training, *valid_sources.values(), *test_sources.values())
-    folders = {s.prepared: Prepared(s.prepared, tokenizer) for s in every if s.prepared}
+    folders = {s.prepared: Prepared(s.prepared, tokenizer, options) for s in every if s.prepared}
     template = _template(options, tokenizer, training, list(folders.values()))
     dropout = BpeDropout(tokenizer, options.bpe_dropout) if options.bpe_dropout else None
 

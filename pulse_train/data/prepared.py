@@ -1,11 +1,16 @@
 """Prepared folders: token stores, and a manifest for each shard that says whose they are."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from xxhash import xxh3_64
+
+from pulse_train.config.data import RecordOptions
+from pulse_train.config.options import flag
 from pulse_train.data.cache import READING, tokenize_file
 from pulse_train.data.reading.files import MANIFESTS, File
 from pulse_train.data.sources import Source
@@ -16,6 +21,7 @@ from pulse_train.data.tokenizing import Encoder
 from pulse_train.errors import UserError
 
 VERSION = 1
+_GLANCE = 1 << 14
 
 
 @dataclass
@@ -50,13 +56,14 @@ def write_prepared(
     }
     folder.mkdir(parents=True, exist_ok=True)
     for other in _manifests(folder):
-        if differing := [key for key in job if other["job"][key] != job[key]]:
+        if differing := _differences(other["job"], job):
             raise UserError(
                 f"--output {folder} holds data that was prepared otherwise (it differs in: "
                 f"{', '.join(differing)}). Delete it, or name another folder."
             )
     path = folder / f"prepared-{shard}-of-{shards}.json"
-    manifest = {"version": VERSION, "shard": shard, "job": job, "sizes": sizes, "stores": None}
+    manifest = {"version": VERSION, "shard": shard, "job": job, "stores": None}
+    manifest |= {"sizes": sizes, "glance": _glance(files)}
     write_json(path, manifest)
     stores = {}
     for number, owner in enumerate(_owners(sizes, shards)):
@@ -65,6 +72,29 @@ def write_prepared(
             stores[number] = tokenize_file(files[number], encoder, folder, part)
     write_json(path, manifest | {"stores": {n: store.name for n, store in stores.items()}})
     return [(files[number], store) for number, store in stores.items()]
+
+
+def _differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    found = []
+    for key in (key for key in second if first[key] != second[key]):
+        if isinstance(second[key], dict):
+            names = (name for name in second[key] if first[key][name] != second[key][name])
+            found += [flag(key if name in ("name", "jinja") else name) for name in names]
+        else:
+            found.append(key)
+    return list(dict.fromkeys(found))
+
+
+def _glance(files: list[File]) -> str:
+    """A digest of both ends of every file, by which shards tell that they saw the same data."""
+    digest = xxh3_64()
+    for path in (path for file in files for path in file.parts()):
+        # The shard that owns a file says why it cannot be read.
+        with suppress(OSError), path.open("rb") as stream:
+            digest.update(stream.read(_GLANCE))
+            stream.seek(max(path.stat().st_size - _GLANCE, 0))
+            digest.update(stream.read())
+    return digest.hexdigest()
 
 
 def _owners(sizes: list[int], shards: int) -> list[int | None]:
@@ -81,7 +111,7 @@ def _owners(sizes: list[int], shards: int) -> list[int | None]:
 class Prepared:
     """A prepared folder that is whole, and was written with `tokenizer`."""
 
-    def __init__(self, name: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, name: str, tokenizer: Tokenizer, options: RecordOptions) -> None:
         self.name, self._folder = name, Path(name).expanduser()
         self._manifests = _manifests(self._folder)
         first = self._manifests[0]
@@ -98,7 +128,7 @@ class Prepared:
                 keys.setdefault(number, store.partition("-")[0]) == store.partition("-")[0]
                 for number, store in manifest["stores"].items()
             )
-            if not agrees or (manifest["job"], manifest["sizes"]) != (self._job, first["sizes"]):
+            if not agrees or any(manifest[key] != first[key] for key in ("job", "sizes", "glance")):
                 raise UserError(
                     f"{name}: its shards were prepared from different data or flags. "
                     "Run `data prepare` again for each."
@@ -108,6 +138,12 @@ class Prepared:
                 f"{name} was prepared with another tokenizer than that of "
                 f"{tokenizer.pretrained.name_or_path}. Prepare the data again for this model."
             )
+        for limit in ("max_context_length", "max_target_length"):
+            if getattr(options, limit) not in (None, self._job["flags"][limit]):
+                raise UserError(
+                    f"{name} was prepared with another {flag(limit)}. Leave the flag out to use "
+                    "the data as it is, or prepare it again."
+                )
 
     def sources(self, given: Source) -> list[Stored]:
         """The sources that it holds, for the data path `given`."""

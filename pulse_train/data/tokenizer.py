@@ -71,6 +71,13 @@ class Tokenizer:
         if keeps_words_apart(self._backend):
             marker_start = MARK_START + self._secret
             self._words = WordCache(self._encode_whole, vocabulary, marker_start)
+        plain = list(map(chr, range(128)))
+        #: The ASCII characters for which it has no token. SmolLM2's lacks some control characters.
+        self.lacking = [
+            letter
+            for letter, ids in zip(plain, self._encode_whole(plain), strict=True)
+            if not len(ids) and letter not in " \t\r\n"
+        ]
 
     def marker(self, special_id: int) -> str:
         """What to write in a string to get the special token `special_id`."""
@@ -160,6 +167,8 @@ def load_tokenizer(name: str, flag: str = "--model") -> Tokenizer:
     except Exception as error:  # tokenizers raises plain Exceptions.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{flag} {name}: the tokenizer does not load: {cause}") from None
+    # Messages then say the hub id, and not its folder in the cache.
+    pretrained.name_or_path = name
     return Tokenizer(pretrained)
 
 

@@ -15,7 +15,7 @@ from pulse_train.data.account import account
 from pulse_train.data.megatron_index import MegatronIndex
 from pulse_train.data.reading import json_text, records
 from pulse_train.errors import UserError
-from tests.data.helpers import TOOLS, samples_of, text_of, tool_chat
+from tests.data.helpers import TOOLS, samples_of, says, text_of, tool_chat
 from tests.support.dialogues import write_jsonl
 
 ROWS = [
@@ -23,6 +23,7 @@ ROWS = [
     {"prompt": "café | 北京\tx", "completion": "🙂\u2028[1]"},
     {"prompt": "6 times 7?", "completion": "42"},
 ]
+ROLES = ("user", "assistant")
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
@@ -123,11 +124,56 @@ def test_plain_text_is_a_sample_for_each_line_or_each_file(load, tmp_path, token
     assert texts(text_unit="file") == ["text\n[1] a, b\n\n{x} c</s>"]
 
 
-@pytest.mark.parametrize("content", ["text, it says\nand more\nand more\nand, more", "a b\0\nc d"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text, it says\nand more\nand more\nand, more",
+        "It was a day.\nShe read the title, text, and notes.\nThen she left, slowly, sadly.",
+        "Hello, world\nBye, world",
+        "a b\0\nc d",
+    ],
+)
 def test_prose_is_not_taken_for_a_table_or_for_binary(load, tmp_path, tokenizer, content):
     corpus = load(save(tmp_path / "d", content)).train
     texts = [text_of(ids[:-1], tokenizer) for ids, _ in samples_of(corpus)]
     assert texts == content.split("\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("d.csv", "March, 2025\nid,text\n1,a\n", ["a"]),
+        ("d.txt", "Our texts\nid,text\n1,a\n", ["a"]),
+        ("d.tsv", "text\na, b\nc,\n", ["a, b", "c,"]),
+        ("d.tsv", 'id\ttext\n1\t"if a:\n\tb"\n', ["if a:\n\tb"]),
+        ("d.jsonl", '{"text": 1.10}\n{"text": 1e3}', ["1.10", "1e3"]),
+    ],
+)
+def test_a_text_comes_as_it_was_typed(load, tmp_path, tokenizer, name, content, expected):
+    corpus = load(save(tmp_path / name, content)).train
+    assert [text_of(ids[:-1], tokenizer) for ids, _ in samples_of(corpus)] == expected
+
+
+def test_a_table_with_unknown_columns_is_not_prose_unless_the_user_says_so(load, tmp_path):
+    path = save(tmp_path / "d.txt", "question\tanswer\nq1\ta1\nq2\ta2\n")
+    with pytest.raises(UserError, match=r"\['question', 'answer'\].*--field.*--text-unit line"):
+        load(path)
+    assert len(load(path, field=["question=prompt", "answer=completion"]).train) == 2
+    facts = account(load(path, text_unit="line").train)
+    assert facts["samples"] == 3 and facts["notes"] == {"files read as plain text": 1}
+
+
+def test_lists_of_messages_in_the_cells_of_a_pair_are_messages(load, tmp_path, clean):
+    text = io.StringIO()
+    cells = [
+        [json.dumps([says(role, said)]) for role, said in zip(ROLES, row.values(), strict=True)]
+        for row in ROWS
+    ]
+    csv.writer(text).writerows([("prompt", "completion"), *cells])
+    assert samples_of(load(save(tmp_path / "d.csv", text.getvalue())).train) == clean
+    asked = [{"prompt": "Write a chat as JSON", "completion": cells[0][1]}]
+    told = "".join(load(write_jsonl(tmp_path / "d", asked)).describe())
+    assert "completion fields that look like messages, read as text: 1" in told
 
 
 def test_another_encoding_is_named_and_then_read(load, tmp_path, tokenizer):
@@ -148,7 +194,20 @@ REFUSED = {
     "empty gzip": (gzip.compress(b""), "d.csv is empty"),
     "cut line": (LINES[:-9], r"d.csv:3: not valid JSON.*cut off"),
     "broken first line": ('{"prompt": "a",\n' + LINES, r"d.csv:1: not valid JSON"),
-    "python's quotes": ("{'text': 'a'}\n", r"d.csv:1: not valid JSON"),
+    "python's quotes": ("{'text': 'a'}\n", r"d.csv:1: not valid JSON.*json.dumps"),
+    "pandas' columns": ('{"q": {"0": "a"}, "a": {"0": "b"}}', 'orient="records"'),
+    "a wrapped list": (json.dumps({"data": ROWS}), "save that list alone"),
+    "null in parquet": (parquet([ROWS[0], ROWS[1] | {"completion": None}]), '"completion" is null'),
+    "a date beyond all years": (
+        parquet([{"text": "a", "when": pyarrow.scalar(2**62, pyarrow.timestamp("ms"))}]),
+        "out of range",
+    ),
+    "a row that says text": ("id,type,body\n1,text,Hi\n2,text,Bye\n", r"\['id', 'type', 'body'\]"),
+    "a quote that swallows rows": (
+        'prompt\tcompletion\nSay\t"Hi\nq\ta\nHeight?\t6"\n',
+        "d.csv:2: .* over 3 lines",
+    ),
+    "a comma behind one column": ("text\nApples,\n", "d.csv:2: 2 cells under 1"),
     "cut array": (json.dumps(ROWS, indent=1)[:-30], r"d.csv:11: .*cut off"),
     "array without its end": (json.dumps(ROWS)[:-1], "cut off"),
     "bad item on one line": (json.dumps([*ROWS, {"a": 1}]), r"d.csv:1 \(record 4\)"),
@@ -192,7 +251,8 @@ def test_folders_and_globs_give_their_files_in_natural_order(load, tmp_path, cle
     for name, row in zip(("part-2.x", "part-10.x", "z/part-1.x"), ROWS, strict=True):
         write_jsonl(tmp_path / name, [row])
     (tmp_path / "README.md").write_text("Not data")
-    for path in (tmp_path, tmp_path / "**/*.x"):
+    (tmp_path / "README_zh.md").write_text("Not data")
+    for path in (tmp_path, tmp_path / "*", tmp_path / "**/*.x"):
         corpus = load(path).train
         assert samples_of(corpus) == clean and corpus.source_names == [str(path)]
     assert "README.md" in str(account(load(tmp_path).train)["notes"])

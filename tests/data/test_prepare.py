@@ -88,6 +88,18 @@ def test_a_shard_does_its_part_only_and_a_missing_one_is_named(prepare, use, lar
         use(output)
 
 
+def test_shards_that_saw_other_versions_of_small_files_are_refused(prepare, use, tmp_path):
+    (tmp_path / "small").mkdir()
+    for shard, word in enumerate(("old", "new")):
+        for n in range(4):
+            write_jsonl(tmp_path / f"small/{n}", [{"text": f"{word} {n}"}])
+        output = prepare(tmp_path / "small", "--shard", f"{shard}/2")
+    with pytest.raises(UserError, match="from different data"):
+        use(output)
+    prepare(tmp_path / "small", "--shard", "0/2")
+    assert samples_of(use(output).train) == samples_of(use(tmp_path / "small").train)
+
+
 def test_an_interrupted_preparation_goes_on_where_it_stopped(
     prepare, use, large, monkeypatch, tmp_path
 ):
@@ -152,6 +164,7 @@ def test_prepared_data_is_refused_under_another_tokenizer_template_or_version(pr
         ({"tokenizer": Tokenizer(make_tokenizer())}, "another tokenizer"),
         ({"template": "chat"}, "another --template"),
         ({"train_on": "last"}, "another --train-on"),
+        ({"max_target_length": 1}, "another --max-target-length"),
     ]:
         with pytest.raises(UserError, match=message):
             use(output, **options)
@@ -167,6 +180,7 @@ def test_mistakes_in_preparing_are_named(prepare, large, tmp_path, capsys):
     for words, message in [
         ([large, "--shard", "3/3"], "from 0 to N - 1"),
         ([large, "--shard", "0/2"], "prepared otherwise.*shards"),
+        ([large, "--train-on", "last"], "differs in: --train-on"),
         ([large, "--split", "9,1"], "Give it to `train`"),
         ([large, "--valid-data-path", large], "holds one set"),
         ([output], "prepared already"),

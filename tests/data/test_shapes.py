@@ -148,9 +148,27 @@ def test_what_is_not_read_is_told(load, tmp_path):
 
 
 def test_replies_that_the_data_calls_bad_are_counted(load, tmp_path):
-    records = [{"prompt": "a", "completion": "b", "label": x} for x in (False, True, False, "no")]
+    records = [{"prompt": "a", "completion": "b", "label": x} for x in (False, True, "FALSE", 0, 1)]
     told = "\n".join(load(write_jsonl(tmp_path / "d", records)).describe())
-    assert "marked as bad by 'label', trained as good ones: 2" in told
+    assert "marked as bad by 'label', trained as good ones: 3" in told
+
+
+def test_a_speaker_tagged_turn_has_a_weight_as_a_message_has(load, tmp_path):
+    said = [("from user", "a", None), ("to user", "b", 0), ("to user", "c", 1)]
+    digs = [{"speaker": s, "text": t, "weight": w, "mood": "x"} for s, t, w in said]
+    messages = [says(speaker, text, weight=weight) for speaker, text, weight in said]
+    data = load(write_jsonl(tmp_path / "d", [{"digs": digs}, {"messages": messages}]))
+    assert [trained_texts(s, data.template.tokenizer) for s in data.train] == [
+        ["Helper: c</s>"]
+    ] * 2
+    assert "turns with the field 'mood', which is not read: 3" in "".join(data.describe())
+
+
+def test_characters_that_the_tokenizer_drops_are_told(load, tmp_path, hub_tokenizer):
+    path = write_jsonl(tmp_path / "d", [{"text": "a\x04b"}, {"text": "ab"}])
+    data = load(path, tokenizer=hub_tokenizer())
+    assert data.train[0].ids.tolist() == [*data.template.tokenizer.pretrained.encode("a\x04b"), 0]
+    assert "samples with characters that the tokenizer drops: 1" in "".join(data.describe())
 
 
 @pytest.mark.parametrize(

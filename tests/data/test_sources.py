@@ -130,3 +130,8 @@ def test_the_example_registry_names_the_sample_data(load, monkeypatch):
     file = Path(__file__).parents[2] / "data/datasets.toml"
     data = load(datasets_file=file, train_datasets=["0.5:dialogues"], valid_datasets=["dialogues"])
     assert (len(data.train), len(data.valid["dialogues"])) == (32, 12)
+
+
+def test_a_split_of_one_share_is_not_taken_for_the_share_to_hold_out(load):
+    with pytest.raises(UserError, match=r"--split 0.1 holds nothing out"):
+        load("unread", split="0.1")

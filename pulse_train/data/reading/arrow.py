@@ -23,17 +23,22 @@ def read_table(path: Path, name: str, magic: bytes) -> Iterator[tuple[Raw, float
         for batch in batches:
             for start in range(0, len(batch), _ROWS):
                 rows = batch.slice(start, _ROWS)
-                size, kind = rows.nbytes // len(rows) + 1, pyarrow.struct(rows.schema)
+                size, kinds = rows.nbytes // len(rows) + 1, {f.name: f.type for f in rows.schema}
                 for row in rows.to_pylist():
                     number += 1
+                    value: Any
                     try:
-                        value = _as_written(row, kind)
+                        value = {key: _as_written(row[key], kind) for key, kind in kinds.items()}
                     except BadRecord as error:
                         value = error
                     yield Raw(number, value, size), number / total
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is cut off or damaged ({cause}). Copy it again.") from None
+    except (OverflowError, ValueError) as error:
+        raise UserError(
+            f"{name} has a value, such as a date, that is out of range ({error}). Drop its column."
+        ) from None
 
 
 def _batches(path: Path, magic: bytes) -> tuple[Any, int]:

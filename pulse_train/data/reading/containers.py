@@ -84,19 +84,23 @@ class Container:
         objects = sum(bool(re.match(r"""\{\s*["']""", line)) for line in filled)
         if filled[0].startswith('{"') or objects * 2 > len(filled):
             return json_text.read_lines(text, self._name)
-        header = tables.find_header(first_lines, self._is_shape)
+        header = tables.find_header(first_lines, self._is_shape, self._named)
+        named_table = self._named in ("csv", "tsv")
         # Prose may well have a line such as "text, and more".
-        if header and (self._named == "table" or tables.is_regular(head.split("\n"), header)):
+        if header and (named_table or tables.is_regular(head.split("\n"), header)):
             if above := sum(bool(line.strip()) for line in first_lines[: header.line - 1]):
                 self.notes["lines above the header, not read"] = above
             return tables.read_rows(text, self._name, header)
-        if self._named == "table":
+        may_be_text = self._named == "other" and not self._options.text_unit
+        if named_table or (may_be_text and tables.unknown_header(head.split("\n"))):
             widest = max(tables.headers(first_lines), key=lambda h: len(h.columns), default=None)
             raise UserError(
                 f"{self._name}: no header names the fields of a record; the columns seem to be "
                 f"{widest.columns if widest else []!r:.200}. Add a header such as "
                 "prompt,completion or text, or map yours with --field, as in --field "
                 "question=prompt answer=completion."
+                + " If it is plain text, say so with --text-unit line."
+                * (not named_table)
             )
         if self._named == "json":
             # Rather say that the JSON is broken than train on it as prose.
@@ -105,6 +109,7 @@ class Container:
         return self._plain(text)
 
     def _plain(self, text: IO[str]) -> Iterator[Raw]:
+        self.notes["files read as plain text"] = 1
         if self._options.text_unit == "file":
             whole = text.read(records.MAX_CHARACTERS + 1)
             if len(whole) > records.MAX_CHARACTERS:

@@ -13,7 +13,9 @@ from pulse_train.errors import UserError, did_you_mean
 MANIFESTS = "prepared-*-of-*.json"
 #: What lies beside the data in a downloaded folder.
 _COMPANION = re.compile(
-    r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_infos?\.json|_success|thumbs\.db", re.I
+    r"(readme|licen[cs]e|notice)(\.txt|([-_.].*)?\.(md|rst))?"
+    r"|dataset_infos?\.json|_success|thumbs\.db",
+    re.I,
 )
 
 
@@ -27,11 +29,11 @@ class File(NamedTuple):
         return [self.path, self.path.with_suffix(".bin")][: 1 + (self.path.suffix == ".idx")]
 
     def kind_by_name(self) -> str:
-        """`table`, `json` or `other`. The name settles only what the content leaves open."""
+        """`csv`, `tsv`, `json` or `other`. The name settles only what the content leaves open."""
         match = re.search(
             r"\.(?:([ct]sv)|jsonl?|ndjson)(\.(gz|zstd?|bz2|xz))?$", self.path.name, re.I
         )
-        return "other" if not match else "table" if match[1] else "json"
+        return "other" if not match else (match[1] or "json").lower()
 
 
 class Found(NamedTuple):
@@ -65,7 +67,10 @@ def find_files(path: str, split: str) -> Found:
         problem = "no file matches" if re.search(r"[*?[]", path) else "no such file or folder"
         raise UserError(f"{path}: {problem}.{hint} Check the data paths.")
     for match in matches:
-        _collect(match, split, found)
+        if match != path and _COMPANION.fullmatch(os.path.basename(match)):
+            found.passed_over.append(match)
+        else:
+            _collect(match, split, found)
     if not found.files:
         raise UserError(f"{path} is empty: it holds no data files.")
     # A .bin and its .idx are one file, and ** matches a folder as well as its files.

@@ -16,6 +16,18 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
+class Decimal(float):
+    """A number that keeps its spelling, since 1.10 may be an answer."""
+
+    spelt: str
+
+
+def _decimal(spelt: str) -> Decimal:
+    number = Decimal(spelt)
+    number.spelt = spelt
+    return number
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
@@ -26,7 +38,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Not strict: a tab typed into a string can only mean a tab.
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_decimal, strict=False)
 _SCANNER = json.JSONDecoder(strict=False, parse_int=str)
 
 
@@ -38,6 +50,8 @@ def parse(text: str) -> Any:
         problem = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1}"
         if _ends_early(error):
             problem += "; it seems cut off"
+        elif text.startswith("'", error.pos):
+            problem += "; it seems printed by Python, so write it with json.dumps"
         raise BadRecord("bad_json", problem) from None
     except ValueError:
         raise BadRecord("bad_json", "a number has thousands of digits") from None

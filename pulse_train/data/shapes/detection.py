@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from pulse_train.config.data import RecordOptions
-from pulse_train.data.dialogue import BadRecord, Content, Document
+from pulse_train.data.dialogue import BadRecord, Content, Dialogue, Document
 from pulse_train.data.reading.json_text import parse
 from pulse_train.data.shapes import messages
 from pulse_train.data.shapes.fields import Fields
@@ -87,7 +87,7 @@ class Interpreter:
         content = shape.read(record, self.fields)
         for key in unread:
             self.fields.notes[f"records with the field {key!r:.40}, which is not read"] += 1
-            if key in _VERDICTS and record[key] is False:
+            if key in _VERDICTS and type(content) is Dialogue and _is_no(record[key]):
                 self.fields.notes[f"records marked as bad by {key!r}, trained as good ones"] += 1
         return shape.name, content
 
@@ -101,12 +101,25 @@ class Interpreter:
         if match := self._find(record):
             null = next(key for key in match[0].needs if record[key] is None)
             raise BadRecord("bad_field", f'"{null}" is null')
+        values = record.values()
+        if values and all(type(value) is dict for value in values):
+            raise BadRecord(
+                "unknown_shape",
+                f"{list(record)!r:.120} seem to be whole columns; with pandas, save them by "
+                'to_json(orient="records", lines=True)',
+            )
         known = "; ".join(" + ".join(shape.needs) for shape in self._shapes[1:])
         raise BadRecord(
             "unknown_shape",
             f"the fields {list(record)!r:.120} make no known record ({known}); --field maps "
-            "other names, as in --field question=prompt answer=completion",
+            "other names, as in --field question=prompt answer=completion"
+            + "; if one of them holds all the records, save that list alone"
+            * any(type(value) is list for value in values),
         )
+
+
+def _is_no(value: Any) -> bool:
+    return str(value).strip().lower() in ("false", "0")
 
 
 def _read_text(record: dict[str, Any], fields: Fields) -> Document:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pulse_train.config.data import RecordOptions
 from pulse_train.data.dialogue import BadRecord, Notes, Role
-from pulse_train.data.reading.json_text import parse
+from pulse_train.data.reading.json_text import Decimal, parse
 from pulse_train.errors import UserError, did_you_mean
 
 #: Speakers by their whole name. The first name of each role is the one that messages offer.
@@ -53,9 +53,9 @@ class Fields:
             if not value.isascii():
                 check_unicode(value, what)
             return value
-        if type(value) in (int, float) and value - value == 0:
+        if type(value) in (int, float, Decimal) and value - value == 0:
             self.notes["numbers read as text"] += 1
-            return str(value)
+            return value.spelt if isinstance(value, Decimal) else str(value)
         found = "missing or null" if value is None else f"{value!r:.40}"
         raise BadRecord("bad_field", f"{what} must be a string, but is {found}")
 

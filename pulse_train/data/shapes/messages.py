@@ -52,7 +52,7 @@ def _add_message(turns: list[Turn], message: dict[str, Any], fields: Fields) -> 
     trained = role in MODEL_ROLES
     calls, reasoning, details = [], "", None
     if len(message) > 2 or content is None:
-        trained &= _weight(message.get("weight"))
+        trained &= has_weight(message.get("weight"))
         calls = _calls(message)
         reasoning = fields.optional_text(_first(message, _REASONING), "the reasoning")
         details = {k: fields.text(message[k], k) for k in _DETAILS if message.get(k) is not None}
@@ -92,7 +92,7 @@ def _first(message: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return None
 
 
-def _weight(value: Any) -> bool:
+def has_weight(value: Any) -> bool:
     if value not in (None, 0, 1, "0", "1"):
         raise BadRecord("bad_field", f"weight must be 0 or 1, not {value!r:.20}")
     return value not in (0, "0")

@@ -1,5 +1,6 @@
 """Records of one question and its answer: Alpaca, prompt/completion and context/target."""
 
+import re
 from typing import Any
 
 from pulse_train.config.data import RecordOptions
@@ -7,6 +8,9 @@ from pulse_train.data.dialogue import BadRecord, Dialogue, Document, Role, Turn
 from pulse_train.data.shapes.fields import Fields, structure
 from pulse_train.data.shapes.messages import dialogue, read_turns
 from pulse_train.data.tokenizer import Tokenizer
+
+#: The start of a list of messages that has been written into a string.
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""").match
 
 
 def read_alpaca(record: dict[str, Any], fields: Fields) -> Dialogue:
@@ -26,7 +30,13 @@ class PairReader:
         self._options, self._tokenizer = options, tokenizer
 
     def __call__(self, record: dict[str, Any], fields: Fields) -> Dialogue | Document:
-        options = self._options
+        options, keys = self._options, (self._first, self._second)
+        written = [key for key in keys if type(record[key]) is str and _MESSAGES(record[key])]
+        if len(written) == 2:
+            # As in the cells of a table.
+            record = record | {key: structure(record[key], f'"{key}"') for key in keys}
+        elif written:
+            fields.notes[f"{written[0]} fields that look like messages, read as text"] += 1
         context = self._side(record, self._first, Role.USER, options.max_context_length, fields)
         target = self._side(record, self._second, Role.HELPER, options.max_target_length, fields)
         if options.parse_special_tokens and self._is_rendered(record):

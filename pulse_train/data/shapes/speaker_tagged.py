@@ -4,7 +4,9 @@ from typing import Any
 
 from pulse_train.data.dialogue import MODEL_ROLES, BadRecord, Dialogue, Document, Turn
 from pulse_train.data.shapes.fields import Fields
-from pulse_train.data.shapes.messages import joins
+from pulse_train.data.shapes.messages import has_weight, joins
+
+_KNOWN = {"speaker", "text", "choices", "weight"}
 
 
 def read_speaker_tagged(record: dict[str, Any], fields: Fields) -> Dialogue | Document:
@@ -15,11 +17,19 @@ def read_speaker_tagged(record: dict[str, Any], fields: Fields) -> Dialogue | Do
         try:
             speaker = fields.text(dig.get("speaker"), "the speaker")
             text = fields.text(dig.get("text"), "the text")
+            wanted = len(dig) == 2 or has_weight(dig.get("weight"))
+            for key in dig.keys() - _KNOWN if len(dig) > 2 else ():
+                if dig[key] is not None:
+                    fields.notes[f"turns with the field {key!r:.40}, which is not read"] += 1
             if parts or (number == 1 and "pretrain" in speaker.lower()):
+                if not wanted:
+                    raise BadRecord("bad_field", "pretrain text is trained whole, and has weight 0")
                 parts.append(text)
             else:
                 role = fields.role(speaker)
-                turns.append(Turn(role, text, role in MODEL_ROLES, joins(turns, role)))
+                trained = wanted and role in MODEL_ROLES
+                joined = joins(turns, role) and turns[-1].trained == trained
+                turns.append(Turn(role, text, trained, joined))
         except BadRecord as error:
             raise BadRecord(error.reason, f"turn {number}: {error}") from None
     if parts:

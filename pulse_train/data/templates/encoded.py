@@ -88,6 +88,7 @@ class Template(ABC):
             except BadRecord as error:
                 drafts.append(error)
         every = [draft for some in drafts if type(some) is list for draft in some]
+        self._note_lost_characters(every, notes)
         known = self._remembered
         if sum(map(len, known)) > _REMEMBERED_CHARACTERS:
             known.clear()
@@ -108,6 +109,13 @@ class Template(ABC):
     @abstractmethod
     def _dialogue(self, dialogue: Dialogue, notes: Notes) -> list[Draft]:
         """Raises `BadRecord`."""
+
+    def _note_lost_characters(self, drafts: list[Draft], notes: Notes) -> None:
+        if lacking := self.tokenizer.lacking:
+            for draft in drafts:
+                text = "".join(draft.shared + draft.own)
+                if any(map(text.__contains__, lacking)):
+                    notes["samples with characters that the tokenizer drops"] += 1
 
     def _drafts(self, record: Content, notes: Notes) -> list[Draft]:
         if isinstance(record, Dialogue):
