@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken, Regex, models, normalizers, trainers
@@ -15,8 +14,8 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from pulse_train.data import words
 from pulse_train.data.tokenizer import MARK_END, MARK_START, Tokenizer
 from pulse_train.data.words import WordCache, keeps_words_apart
+from tests.support.dialogues import REAL_DATA
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
 BLANKS = [" "] * 12 + ["  ", "\n", "\n\n", "\r", "\t", "\x1c", "\x85", "\xa0", "\u2000", "\u3000"]
 LETTERS = [*"aabbAB12./'é中🙂▁\u0301\u200b\u180e\0", "'s", "'LL", "<t>", MARK_START, MARK_END]
 TEKKEN = (
@@ -101,8 +100,8 @@ def test_real_tokenizers_give_their_ids_on_real_and_on_odd_text(hub_tokenizer, n
     tokenizer = hub_tokenizer(name)
     assert keeps_words_apart(tokenizer.pretrained.backend_tokenizer)
     assert_as_the_library(tokenizer, texts(2000, seed=1, more=["<|endoftext|>"]))
-    if (DATA / "c4_demo.jsonl").exists():
-        with (DATA / "c4_demo.jsonl").open(encoding="utf-8") as lines:
+    if (REAL_DATA / "c4_demo.jsonl").exists():
+        with (REAL_DATA / "c4_demo.jsonl").open(encoding="utf-8") as lines:
             assert_as_the_library(tokenizer, [json.loads(line)["text"] for line in lines])
 
 

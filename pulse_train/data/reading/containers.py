@@ -92,7 +92,7 @@ class Container:
                 self.notes["lines above the header, not read"] = above
             return tables.read_rows(text, self._name, header)
         may_be_text = self._named == "other" and not self._options.text_unit
-        if named_table or (may_be_text and tables.unknown_header(head.split("\n"))):
+        if named_table or (may_be_text and tables.looks_like_table(head.split("\n"))):
             widest = max(tables.headers(first_lines), key=lambda h: len(h.columns), default=None)
             raise UserError(
                 f"{self._name}: no header names the fields of a record; the columns seem to be "

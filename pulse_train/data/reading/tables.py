@@ -66,12 +66,12 @@ def _is_chance(
     return any(len(cells) == width and sum(map(bool, cells)) > 1 for cells in rows)
 
 
-def unknown_header(head: list[str]) -> Header | None:
-    """The first line, if it is short names over rows of as many cells."""
+def looks_like_table(head: list[str]) -> bool:
+    """Whether the first line is short names over rows of as many cells."""
     header = next(headers(head[:1]), None)
     if header is None or header.padded or not all(map(_NAME.fullmatch, header.columns)):
-        return None
-    return header if all(header.columns[1:]) and is_regular(head, header, 0.9) else None
+        return False
+    return all(header.columns[1:]) and is_regular(head, header, 0.9)
 
 
 def is_regular(head: list[str], header: Header, share: float = 0.5) -> bool:

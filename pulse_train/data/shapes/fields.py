@@ -62,6 +62,11 @@ class Fields:
     def optional_text(self, value: Any, what: str) -> str:
         return "" if value is None else self.text(value, what)
 
+    def note_unread(self, item: dict[str, Any], known: set[str], plural: str) -> None:
+        for key in item.keys() - known:
+            if item[key] is not None:
+                self.notes[f"{plural} with the field {key!r:.40}, which is not read"] += 1
+
     def objects(self, value: Any, what: str) -> list[dict[str, Any]]:
         """A list of objects under our names, also from parallel lists or from JSON text."""
         value = structure(value, what)

@@ -37,9 +37,9 @@ def read_turns(messages: Any, what: str, fields: Fields) -> list[Turn]:
     return turns
 
 
-def joins(turns: list[Turn], role: Role) -> bool:
+def joins(turns: list[Turn], role: Role, trained: bool) -> bool:
     """Whether a turn of its own, in `role`, belongs to the message that `turns` end with."""
-    if not turns or role is Role.RECORD:
+    if not turns or role is Role.RECORD or turns[-1].trained != trained:
         return False
     if role is Role.COMMAND:
         return turns[-1].role in MODEL_ROLES
@@ -56,9 +56,7 @@ def _add_message(turns: list[Turn], message: dict[str, Any], fields: Fields) -> 
         calls = _calls(message)
         reasoning = fields.optional_text(_first(message, _REASONING), "the reasoning")
         details = {k: fields.text(message[k], k) for k in _DETAILS if message.get(k) is not None}
-        for key in message.keys() - _KNOWN:
-            if message[key] is not None:
-                fields.notes[f"messages with the field {key!r:.40}, which is not read"] += 1
+        fields.note_unread(message, _KNOWN, "messages")
         if content is None and not (calls or reasoning):
             if not message.keys() & {"content", "value", "text"} and message.keys() - _KNOWN:
                 raise BadRecord("bad_field", f"no content among {list(message)!r:.80}; try --field")
@@ -81,7 +79,7 @@ def _add_message(turns: list[Turn], message: dict[str, Any], fields: Fields) -> 
         new.append(Turn(Role.COMMAND, command, trained, bool(new), id))
     # An assistant message that carries its own calls or reasoning is whole already.
     if role is not Role.HELPER or new[0].role is role:
-        new[0].joins = joins(turns, role) and turns[-1].trained == trained
+        new[0].joins = joins(turns, role, trained)
     turns += new
 
 

@@ -17,10 +17,10 @@ def read_speaker_tagged(record: dict[str, Any], fields: Fields) -> Dialogue | Do
         try:
             speaker = fields.text(dig.get("speaker"), "the speaker")
             text = fields.text(dig.get("text"), "the text")
-            wanted = len(dig) == 2 or has_weight(dig.get("weight"))
-            for key in dig.keys() - _KNOWN if len(dig) > 2 else ():
-                if dig[key] is not None:
-                    fields.notes[f"turns with the field {key!r:.40}, which is not read"] += 1
+            wanted = True
+            if len(dig) > 2:
+                wanted = has_weight(dig.get("weight"))
+                fields.note_unread(dig, _KNOWN, "turns")
             if parts or (number == 1 and "pretrain" in speaker.lower()):
                 if not wanted:
                     raise BadRecord("bad_field", "pretrain text is trained whole, and has weight 0")
@@ -28,8 +28,7 @@ def read_speaker_tagged(record: dict[str, Any], fields: Fields) -> Dialogue | Do
             else:
                 role = fields.role(speaker)
                 trained = wanted and role in MODEL_ROLES
-                joined = joins(turns, role) and turns[-1].trained == trained
-                turns.append(Turn(role, text, trained, joined))
+                turns.append(Turn(role, text, trained, joins(turns, role, trained)))
         except BadRecord as error:
             raise BadRecord(error.reason, f"turn {number}: {error}") from None
     if parts:
