@@ -21,8 +21,7 @@ def pulse_train_side(job: dict[str, Any]) -> dict[str, Any]:
     """The public `train`, timed by its own `metrics.jsonl`."""
     from pulse_train import TrainConfig, train
 
-    if library := job["settings"].pop("matmul", None):
-        os.environ["PULSE_TRAIN_MATMUL"] = library
+    os.environ.update(job["settings"].pop("environment", {}))
     save = Path(job["scratch"]) / "run"
     config = TrainConfig(
         model=job["model"],

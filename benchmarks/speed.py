@@ -15,12 +15,14 @@ import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from workloads import DATA, MODEL, SEQ_LENGTH, WORKLOADS, as_record, draw_step
 
+from pulse_train.model.kernels.compiled.library import library
 from pulse_train.model.kernels.matmul import matmul
 
 GPU = torch.cuda.is_available()
@@ -77,8 +79,8 @@ def measure(side: str, settings: dict[str, Any], common: dict[str, Any]) -> dict
         if done.returncode:
             sys.exit(f"{side} with {settings} failed:\n{done.stderr[-3000:]}")
         result = json.loads(Path(scratch, "result.json").read_text())
-    # The first step warms up. Of the others the fastest counts: noise only ever adds time.
-    return result | {"time": min(result["seconds"][1:])}
+    # The first step warms up. The fastest would favour the side whose steps fit a quiet moment.
+    return result | {"time": fmean(result["seconds"][1:])}
 
 
 def sides_for(name: str, options: argparse.Namespace) -> list[tuple[str, str, dict[str, Any]]]:
@@ -86,8 +88,12 @@ def sides_for(name: str, options: argparse.Namespace) -> list[tuple[str, str, di
     method = METHODS[options.method]
     size = options.micro_batch_size or (8 if GPU else 2 if name == "agent" else 1)
     sides = [("pulse-train", "", method | {"micro_batch_size": size})]
-    if options.blas:
-        sides.append(("pulse-train", "on torch's BLAS", sides[0][2] | {"matmul": "blas"}))
+    for asked, title, environment in (
+        (options.blas, "on torch's BLAS", {"PULSE_TRAIN_MATMUL": "blas"}),
+        (options.uncompiled, "uncompiled", {"PULSE_TRAIN_KERNELS": "torch"}),
+    ):
+        if asked:
+            sides.append(("pulse-train", title, sides[0][2] | {"environment": environment}))
     return sides + [("trl", title, method | s) for title, s in trl_settings(options.search).items()]
 
 
@@ -142,6 +148,9 @@ def main() -> None:
     parser.add_argument("--method", choices=METHODS, default="full")
     parser.add_argument("--search", action="store_true", help="try all of TRL's settings")
     parser.add_argument("--blas", action="store_true", help="also time us without oneDNN")
+    parser.add_argument(
+        "--uncompiled", action="store_true", help="also time us without the compiled kernels"
+    )
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one to warm up")
     parser.add_argument("--micro-batch-size", type=int)
     parser.add_argument(
@@ -153,6 +162,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
+    if not GPU:
+        print(f"kernels: {library().remark}")
     outcomes = [compare(name, options) for name in options.workloads or WORKLOADS]
     sys.exit(0 if all(outcomes) else 1)
 

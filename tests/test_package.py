@@ -35,6 +35,8 @@ def test_an_installed_copy_trains(tiny, tmp_path, source):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     where = call(sys.executable, "-c", "import megatron_patches as m; print(m.__file__)", **outside)
     assert Path(where).is_relative_to(site)
+    sources = [{file.name for file in top.glob("pulse_train/**/*.[ch]")} for top in (site, ROOT)]
+    assert sources[0] == sources[1] != set()
     call(
         sys.executable,
         site / "bin" / "pulse-train",

@@ -103,9 +103,15 @@ def _accelerator(config: DoctorConfig) -> Answer:
     return "note", f"nvidia-smi is here, but torch sees no GPU. {cause}. {host}"
 
 
+def _kernels(config: DoctorConfig) -> Answer:
+    from pulse_train.model.kernels.compiled.library import library
+
+    return "ok" if library().functions else "note", f"for fp32 on the CPU: {library().remark}"
+
+
 def _compiler(config: DoctorConfig) -> Answer:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    use = "Only compiled kernels need one."
+    use = "Only other packages' compiled kernels need one."
     if shutil.which(compiler[0]) is None:
         return "note", f"{compiler[0]} is not on PATH. {use}"
     with tempfile.TemporaryDirectory() as folder:
@@ -181,6 +187,7 @@ CHECKS = {
     "extras": _extras,
     "accelerator": _accelerator,
     "compiler": _compiler,
+    "kernels": _kernels,
     "model": _model,
     "data": _data,
     "cache": _cache,

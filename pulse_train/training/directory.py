@@ -36,7 +36,12 @@ class RunDirectory:
         self.record: dict[str, Any] = {"version": VERSION, "id": secrets.token_hex(8), "starts": []}
 
     def begin(
-        self, config: TrainConfig, settings: dict[str, Any], progress: Progress, idle: bool = False
+        self,
+        config: TrainConfig,
+        settings: dict[str, Any],
+        progress: Progress,
+        idle: bool,
+        kernels: str,
     ) -> None:
         """Record the run, and forget the metrics of steps that will be taken again."""
         path, iteration = self.path, progress.iteration
@@ -44,7 +49,7 @@ class RunDirectory:
             self.record = json.loads((path / "run.json").read_text())
         elif (path / "config.yaml").exists():
             (path / "config.yaml").rename(path / "config.yaml.orig")
-        self.record["starts"].append({"iteration": iteration, **provenance()})
+        self.record["starts"].append({"iteration": iteration, "kernels": kernels, **provenance()})
         self.set_status("running", iteration)
         with writing(path):
             # Flags with which no step is taken do not describe the model.

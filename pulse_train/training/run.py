@@ -99,7 +99,15 @@ class Run:
         with self.world.together():
             if self.world.rank == 0:
                 shelf.set_aside_after(self.directory.path, self.progress.iteration)
-                self.directory.begin(self.config, setup.settings, self.progress, idle)
+                self.directory.begin(
+                    self.config, setup.settings, self.progress, idle, setup.kernels
+                )
+                used = [s.get("kernels", "torch") for s in self.directory.record["starts"][-2:]]
+                if start.own and not idle and used[0] != used[-1]:
+                    self.world.say(
+                        f"The kernels were {used[0]} and are now {used[-1]}, so this run agrees "
+                        "with one that never stopped within rounding, and not bit for bit."
+                    )
 
     def save(self) -> None:
         """Write a checkpoint of this iteration, unless there is one."""

@@ -17,6 +17,7 @@ from pulse_train.engine.settings import check_settings, choose_zero_stage, deeps
 from pulse_train.engine.user_config import adopt, read_user_config
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.model.blueprint import Blueprint
+from pulse_train.model.kernels.compiled.library import library
 from pulse_train.model.llama import Llama
 from pulse_train.model.origin import Origin, find_origin
 from pulse_train.model.weights import DTYPES
@@ -35,6 +36,8 @@ class Setup:
     blueprint: Blueprint
     #: DeepSpeed's config.
     settings: dict[str, Any]
+    #: Which are in use. Others round differently.
+    kernels: str
 
 
 @contextmanager
@@ -54,6 +57,10 @@ def set_up(config: TrainConfig) -> Iterator[Setup]:
             layout.check(architecture.layers, architecture.heads)
             settings = deepspeed_settings(config, user, layout.data, world.device)
             optimizer_class(config)
+            kernels = "torch"
+            if world.device.type == "cpu" and config.precision == "fp32":
+                kernels = library().name
+                notes.append(f"kernels: {library().remark}")
         grid = Grid(world, layout, config.sequence_parallel)
         check_settings(settings, config.deepspeed_config, Mpu(grid))
         if idle := idle_flags(config):
@@ -82,7 +89,7 @@ def set_up(config: TrainConfig) -> Iterator[Setup]:
             # Building without memory finds a split that the quantized weights do not allow.
             Llama(replace(blueprint, device=torch.device("meta")), grid.stage, layout.pipeline)
         with _explaining_memory(config):
-            yield Setup(config, grid, origin, blueprint, settings)
+            yield Setup(config, grid, origin, blueprint, settings, kernels)
 
 
 def _check_method(config: TrainConfig, origin: Origin) -> None:

@@ -1,6 +1,7 @@
 """A resumed run is the run that never stopped."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from pulse_train import TrainConfig, UserError, train
 from pulse_train.checkpoint.shelf import checkpoints_in
 from tests.support.dialogues import dialogue, random_dialogues, write_jsonl
 from tests.support.models import make_model
-from tests.support.runs import assert_same_run, column, exported, lines, run, state
+from tests.support.runs import assert_same_run, column, command, exported, flags, lines, run, state
 
 DROPOUT = {"attention_dropout": 0.1, "hidden_dropout": 0.1}
 
@@ -69,6 +70,17 @@ def test_a_run_moves_between_layouts(epochs, unbroken, tmp_path):
     zero3 = {"ranks": 2, "zero": 3}
     for stop, layout in [(2, zero3), (4, {"ranks": 4, "tp": 2, "pp": 2}), (6, {}), (0, zero3)]:
         run(tmp_path, epochs, **layout, exit_interval=stop)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_other_kernels_resume_within_rounding_and_say_so(epochs, unbroken, tmp_path):
+    record = json.loads((unbroken / "run.json").read_text())
+    if (before := record["starts"][0]["kernels"]) == "torch":
+        pytest.skip("needs the compiled kernels")
+    cut_back(unbroken, tmp_path, 4)
+    words = flags(epochs | {"save": tmp_path})
+    result = command("train", *words, env=os.environ | {"PULSE_TRAIN_KERNELS": "torch"})
+    assert f"The kernels were {before} and are now torch" in result.stdout
     assert_same_run(tmp_path, unbroken)
 
 

@@ -91,11 +91,14 @@ def test_rotary_angles_stay_fp32_after_a_bf16_engine_has_started(tiny, tmp_path,
         assert torch.equal(mine[:, 0], expected[0].chunk(2, -1)[0])
 
 
-def test_training_needs_no_compiler_and_prints_nothing_of_deepspeeds(tiny, tmp_path):
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_training_needs_no_compiler_and_prints_nothing_of_deepspeeds(tiny, tmp_path, precision):
     bare = os.environ | {"PATH": str(tmp_path), "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
-    words = flags(tiny | {"save": tmp_path / "run", "nproc": 2, "pp": 2, "bf16": True})
+    bare |= {"XDG_CACHE_HOME": str(tmp_path), "PULSE_TRAIN_KERNELS": "auto", "CC": ""}
+    words = flags(tiny | {"save": tmp_path / "run", "nproc": 2, "pp": 2, precision: True})
     result = command("train", *words, env=bare)
     assert (result.returncode, result.stderr) == (0, "")
     assert "stage=" not in result.stdout
+    assert ("kernels: torch's, which are slower" in result.stdout) == (precision == "fp32")
     assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "finished"
     assert not (tmp_path / "built").exists()

@@ -22,7 +22,7 @@ def test_without_flags_it_reports_the_installation(capsys):
     output = capsys.readouterr().out
     for package in ("torch", "deepspeed", "transformers"):
         assert f"{package} {version(package)}" in output
-    assert {"accelerator", "compiler"} <= verdicts(output).keys()
+    assert {"accelerator", "compiler", "kernels"} <= verdicts(output).keys()
     assert [verdicts(output)[topic] for topic in ("model", "data", "save")] == ["skip"] * 3
 
 

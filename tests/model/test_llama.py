@@ -57,11 +57,13 @@ def assert_equals_transformers(folder, samples, tolerance=1e-5, **settings):
     return computed
 
 
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_packed_step_has_the_loss_and_gradients_of_its_samples_alone(tmp_path, variant):
     assert_equals_transformers(make_model(tmp_path, variant), random_samples(1))
 
 
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("variant", ["llama3", "mistral", "mixtral"])
 def test_sharing_prefixes_computes_less_and_changes_nothing(tmp_path, monkeypatch, variant, seed):

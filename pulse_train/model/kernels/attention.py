@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from pulse_train.model.kernels.compiled import attention as compiled
+
 #: Queries in one call where a sliding window needs a mask.
 _BAND = 512
 
@@ -36,13 +38,20 @@ class Segments:
         self._depths: list[int] = []
         for parent in parents:
             self._depths.append(0 if parent < 0 else self._reach(parent))
+        self._reaches = [self._reach(segment) for segment in range(len(parents))]
         self._spans: dict[int | None, list[Span]] = {}
+        self._tilings: dict[int, compiled.Tiling] = {}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
         """`q [T, heads, D]` over `k` and `v` `[T, kv_heads, D]`, giving `[T, heads, D]`."""
-        longest = max(map(self._reach, range(len(self._bounds))))
+        longest = max(self._reaches)
         if window is not None and window >= longest:
             window = None
+        if not dropout and compiled.can_attend(q, k, v):
+            if (group := q.shape[1] // k.shape[1]) not in self._tilings:
+                tiling = compiled.Tiling.of(self._path_rows, self._depths, self._reaches, group)
+                self._tilings[group] = tiling
+            return compiled.attend(q, k, v, self._tilings[group], window or longest)
         if q.is_cpu and not dropout:
             if window not in self._spans:
                 self._spans[window] = list(self._cut(window))
@@ -88,16 +97,15 @@ class Segments:
     @cached_property
     def _flash_edges(self) -> Tensor:
         queries = [0, *(stop for _, stop in self._bounds)]
-        keys = [0, *accumulate(map(self._reach, range(len(self._bounds))))]
+        keys = [0, *accumulate(self._reaches)]
         return to_device(torch.tensor([queries, keys], dtype=torch.int32), self._device)
 
     def _one_by_one(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float
     ) -> Tensor:
         """For dropout, and for GPUs and types that the flash kernel does not serve."""
-        reaches = [self._reach(segment) for segment in range(len(self._bounds))]
         groups = q.shape[1] // k.shape[1]
-        keys, values = (t.repeat_interleave(groups, 1).split(reaches) for t in (k, v))
+        keys, values = (t.repeat_interleave(groups, 1).split(self._reaches) for t in (k, v))
         queries = q.split([stop - start for start, stop in self._bounds])
         outputs = []
         for depth, *tensors in zip(self._depths, queries, keys, values, strict=True):

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pulse_train.model.kernels.compiled import elementwise as compiled
+
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalize the last dimension of `hidden`."""
@@ -45,6 +47,8 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    if compiled.can_turn(heads, cos, sin):
+        return compiled.turn(heads, cos, sin, direction)
     turned = heads.unflatten(-1, (2, -1)) * cos[:, :, None]
     first, second = heads.chunk(2, -1)
     turned[:, :, 0].addcmul_(second, sin, value=-direction)
@@ -73,12 +77,16 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
+        if compiled.can_gate(gate_up):
+            return compiled.swiglu(gate_up)
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (gate_up,) = ctx.saved_tensors
+        if compiled.can_gate(gate_up):
+            return compiled.swiglu_backward(gate_up, gradient)
         result = torch.empty_like(gate_up)
         (gate, up), (for_gate, for_up) = gate_up.chunk(2, -1), result.chunk(2, -1)
         torch.ops.aten.silu.out(gate, out=for_up).mul_(gradient)

@@ -1,0 +1,256 @@
+/* Flash attention in fp32 over the paths of a prefix tree. attention.py prepares the arguments.
+ *
+ * A tile is up to ROWS queries of one segment that share a key-value head. It meets the keys of
+ * its path KEYS at a time, and only those that it can see. Scores are held as [key][query], so a
+ * vector's lanes are queries: the softmax needs no sum across lanes, and keys no transposing.
+ */
+
+#include "vectors.h"
+
+/* ROWS and WIDEST, the largest head, come from the command line. */
+#define KEYS 64
+/* A product keeps TALL x WIDE vectors of sums in registers: half of those that there are. */
+#define TALL 4
+#define WIDE (LANES / 4)
+#define BUFFER(name, size) float name[size] __attribute__((aligned(64)))
+
+/* Query n of a path is head n % group, of those that share the keys, at position n / group. */
+typedef struct {
+    int64_t path, first, last;
+} Tile;
+
+typedef struct {
+    const float *q, *k, *v; /* [tokens][heads][width], a multiple of LANES wide */
+    float *output;          /* as q */
+    float *log_sums;        /* [tiles][kv_heads][ROWS], to base 2 */
+    const int64_t *paths;   /* from `Tile.path` on, the token at each position */
+    const Tile *tiles;
+    int64_t tile_count, tokens, kv_heads, group, width, window, threads;
+    float scale;
+} Job;
+
+/* A tile for one key-value head. Rows past `count` are zeros, and repeat the last position. */
+typedef struct {
+    const int64_t *path;
+    int64_t count, offsets[ROWS]; /* in q */
+    int64_t first_key, last_key;
+    int32_t positions[ROWS];
+} Queries;
+
+static Queries queries_of(const Job *job, Tile tile, int64_t head) {
+    Queries rows = {.path = job->paths + tile.path, .count = tile.last - tile.first};
+    int32_t position = tile.first / job->group, member = tile.first % job->group;
+    for (int row = 0; row < ROWS; row++) {
+        int64_t token = rows.path[position];
+        rows.offsets[row] = ((token * job->kv_heads + head) * job->group + member) * job->width;
+        rows.positions[row] = position;
+        if (row + 1 < rows.count && ++member == job->group) member = 0, position++;
+    }
+    rows.first_key = rows.positions[0] + 1 - least(job->window, rows.positions[0] + 1);
+    rows.last_key = position + 1;
+    return rows;
+}
+
+INLINE void product_block(float *c, int64_t c_step, const float *a, int64_t a_row, int64_t a_column,
+                          const float *b, int64_t b_step, int64_t depth, int adds, int wide) {
+    Floats sums[TALL][WIDE];
+#pragma GCC unroll 4
+    for (int i = 0; i < TALL; i++)
+#pragma GCC unroll 4
+        for (int j = 0; j < wide; j++) sums[i][j] = spread(0);
+    for (int64_t n = 0; n < depth; n++, a += a_column, b += b_step)
+#pragma GCC unroll 4
+        for (int i = 0; i < TALL; i++)
+#pragma GCC unroll 4
+            for (int j = 0; j < wide; j++) sums[i][j] += a[i * a_row] * AT(b + j * LANES);
+#pragma GCC unroll 4
+    for (int i = 0; i < TALL; i++)
+#pragma GCC unroll 4
+        for (int j = 0; j < wide; j++) {
+            float *at = c + i * c_step + j * LANES;
+            if (adds) sums[i][j] += AT(at);
+            AT(at) = sums[i][j];
+        }
+}
+
+/* c [height][width] = or += a [height][depth] @ b [depth][width], with `height` rounded up to TALL.
+ * The steps of `a` say whether it lies by rows or by columns. */
+static void product(float *c, const float *a, int64_t a_row, int64_t a_column, const float *b,
+                    int64_t height, int64_t depth, int64_t width, int adds) {
+    int64_t j = 0;
+    for (; j + WIDE * LANES <= width; j += WIDE * LANES)
+        for (int64_t i = 0; i < height; i += TALL)
+            product_block(c + i * width + j, width, a + i * a_row, a_row, a_column, b + j, width,
+                          depth, adds, WIDE);
+    for (; j < width; j += LANES)
+        for (int64_t i = 0; i < height; i += TALL)
+            product_block(c + i * width + j, width, a + i * a_row, a_row, a_column, b + j, width,
+                          depth, adds, 1);
+}
+
+/* The tile's rows of `source`, times `scale`, as [ROWS][width]. */
+static void read_rows(float *to, const float *source, const Queries *rows, int64_t width,
+                      float scale) {
+    for (int64_t row = 0; row < rows->count; row++)
+        for (int64_t d = 0; d < width; d += LANES)
+            AT(to + row * width + d) = AT(source + rows->offsets[row] + d) * scale;
+    memset(to + rows->count * width, 0, (ROWS - rows->count) * width * sizeof(float));
+}
+
+/* [height][width] to [width][height]. */
+static void transpose(float *to, const float *from, int64_t height, int64_t width) {
+    for (int64_t i = 0; i < height; i += LANES)
+        for (int64_t j = 0; j < width; j += LANES) {
+            Floats square[LANES];
+            for (int n = 0; n < LANES; n++) square[n] = AT(from + (i + n) * width + j);
+            transpose_square(square);
+            for (int n = 0; n < LANES; n++) AT(to + (j + n) * height + i) = square[n];
+        }
+}
+
+/* [ROWS][width], each row times its scale, to the tile's rows of `target`. */
+static void write_rows(float *target, const float *from, const Queries *rows, int64_t width,
+                       const float *scales) {
+    for (int64_t row = 0; row < rows->count; row++)
+        for (int64_t d = 0; d < width; d += LANES)
+            AT(target + rows->offsets[row] + d) = AT(from + row * width + d) * scales[row];
+}
+
+/* Copy a block of keys and values, and score the keys: -inf where a query must not look. */
+static int64_t score_block(const Job *job, const Queries *rows, int64_t head, int64_t first,
+                           const float *q_columns, float *k, float *v, float *scores) {
+    int64_t count = least(KEYS, rows->last_key - first), width = job->width;
+    for (int64_t key = 0; key < count; key++) {
+        int64_t offset = (rows->path[first + key] * job->kv_heads + head) * width;
+        for (int64_t d = 0; d < width; d += LANES) {
+            AT(k + key * width + d) = AT(job->k + offset + d);
+            AT(v + key * width + d) = AT(job->v + offset + d);
+        }
+    }
+    int64_t filling = (-count & (TALL - 1)) * width * sizeof(float);
+    memset(k + count * width, 0, filling);
+    memset(v + count * width, 0, filling);
+    product(scores, k, width, 1, q_columns, count, width, ROWS, 0);
+    for (int32_t key = 0, at = first; key < count; key++, at++) {
+        if (at <= rows->positions[0] && rows->positions[ROWS - 1] - at < job->window) continue;
+        for (int row = 0; row < ROWS; row += LANES) {
+            Ints distance = (Ints)AT(rows->positions + row) - at;
+            Ints seen = (distance >= 0) & (distance < (int32_t)job->window);
+            float *score = scores + key * ROWS + row;
+            AT(score) = where(seen, AT(score), spread(-INFINITY));
+        }
+    }
+    return count;
+}
+
+static void forward_tile(const Job *job, int64_t tile, int64_t head) {
+    BUFFER(q, WIDEST * ROWS); BUFFER(mixed, WIDEST * ROWS);
+    BUFFER(k, KEYS * WIDEST); BUFFER(v, KEYS * WIDEST); BUFFER(scores, KEYS * ROWS);
+    BUFFER(peaks, ROWS); BUFFER(sums, ROWS);
+    int64_t width = job->width;
+    Queries rows = queries_of(job, job->tiles[tile], head);
+    read_rows(mixed, job->q, &rows, width, LOG2_E * job->scale);
+    transpose(q, mixed, ROWS, width);
+    memset(mixed, 0, width * ROWS * sizeof(float));
+    /* Finite, so that a block in which a query sees nothing gives it zeros and not NaN. */
+    for (int row = 0; row < ROWS; row++) peaks[row] = -0x1p127f, sums[row] = 0;
+
+    for (int64_t first = rows.first_key; first < rows.last_key; first += KEYS) {
+        int64_t count = score_block(job, &rows, head, first, q, k, v, scores);
+        for (int row = 0; row < ROWS; row += LANES) {
+            float *column = scores + row;
+            Floats peak = AT(peaks + row), sum = spread(0);
+            for (int64_t key = 0; key < count; key++)
+                peak = where(AT(column + key * ROWS) > peak, AT(column + key * ROWS), peak);
+            for (int64_t key = 0; key < count; key++)
+                sum += AT(column + key * ROWS) = power_of_two(AT(column + key * ROWS) - peak);
+            Floats shrink = power_of_two(AT(peaks + row) - peak);
+            AT(peaks + row) = peak;
+            AT(sums + row) = AT(sums + row) * shrink + sum;
+            for (int64_t d = 0; d < width; d++) AT(mixed + d * ROWS + row) *= shrink;
+        }
+        product(mixed, v, 1, width, scores, width, count, ROWS, 1);
+    }
+    float *log_sums = job->log_sums + (tile * job->kv_heads + head) * ROWS;
+    for (int row = 0; row < ROWS; row++) {
+        log_sums[row] = peaks[row] + log2f(sums[row]);
+        sums[row] = 1 / sums[row];
+    }
+    transpose(q, mixed, width, ROWS);
+    write_rows(job->output, q, &rows, width, sums);
+}
+
+void attention_forward(const Job *job) {
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(job->threads)
+    for (int64_t head = 0; head < job->kv_heads; head++)
+        for (int64_t tile = 0; tile < job->tile_count; tile++) forward_tile(job, tile, head);
+}
+
+/* Add a block [count][width] to the rows of `totals` [tokens][width] that its keys came from. */
+static void add_block(float *totals, const float *block, const int64_t *tokens, int64_t count,
+                      int64_t width, float scale) {
+    for (int64_t key = 0; key < count; key++)
+        for (int64_t d = 0; d < width; d += LANES)
+            AT(totals + tokens[key] * width + d) += AT(block + key * width + d) * scale;
+}
+
+static void backward_tile(const Job *job, int64_t tile, int64_t head, const float *gradient,
+                          float *for_q, float *for_k, float *for_v) {
+    BUFFER(q, ROWS * WIDEST); BUFFER(q_columns, WIDEST * ROWS);
+    BUFFER(g, ROWS * WIDEST); BUFFER(g_columns, WIDEST * ROWS); BUFFER(total, WIDEST * ROWS);
+    BUFFER(k, KEYS * WIDEST); BUFFER(v, KEYS * WIDEST);
+    BUFFER(weights, KEYS * ROWS); BUFFER(slopes, KEYS * ROWS); BUFFER(means, ROWS);
+    int64_t width = job->width;
+    const float *log_sums = job->log_sums + (tile * job->kv_heads + head) * ROWS;
+    Queries rows = queries_of(job, job->tiles[tile], head);
+    read_rows(q, job->q, &rows, width, LOG2_E * job->scale);
+    read_rows(g, gradient, &rows, width, 1);
+    transpose(q_columns, q, ROWS, width);
+    transpose(g_columns, g, ROWS, width);
+    /* The softmax's backward pass takes off each query's mean slope, which is output . gradient. */
+    memset(means, 0, sizeof means);
+    for (int64_t row = 0; row < rows.count; row++) {
+        Floats sum = spread(0);
+        for (int64_t d = 0; d < width; d += LANES)
+            sum += AT(g + row * width + d) * AT(job->output + rows.offsets[row] + d);
+        for (int lane = 0; lane < LANES; lane++) means[row] += sum[lane];
+    }
+    memset(total, 0, width * ROWS * sizeof(float));
+
+    for (int64_t first = rows.first_key; first < rows.last_key; first += KEYS) {
+        int64_t count = score_block(job, &rows, head, first, q_columns, k, v, weights);
+        product(slopes, v, width, 1, g_columns, count, width, ROWS, 0);
+        for (int64_t key = 0; key < count; key++)
+            for (int row = 0; row < ROWS; row += LANES) {
+                float *weight = weights + key * ROWS + row, *slope = slopes + key * ROWS + row;
+                AT(weight) = power_of_two(AT(weight) - AT(log_sums + row));
+                AT(slope) = AT(weight) * (AT(slope) - AT(means + row));
+            }
+        product(total, k, 1, width, slopes, width, count, ROWS, 1);
+        /* The copies of the keys and values have served, and make room for their gradients. */
+        product(k, slopes, ROWS, 1, q, count, rows.count, width, 0);
+        product(v, weights, ROWS, 1, g, count, rows.count, width, 0);
+        add_block(for_k, k, rows.path + first, count, width, 1 / LOG2_E);
+        add_block(for_v, v, rows.path + first, count, width, 1);
+    }
+    for (int row = 0; row < ROWS; row++) means[row] = job->scale;
+    transpose(q, total, width, ROWS);
+    write_rows(for_q, q, &rows, width, means);
+}
+
+/* `for_kv` is [parts][2][kv_heads][tokens][width]. Each part sums over its own tiles, in their
+ * order, so the result does not depend on which thread takes what. */
+void attention_backward(const Job *job, const float *gradient, float *for_q, float *for_kv,
+                        int64_t parts) {
+    int64_t size = job->tokens * job->width;
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(job->threads)
+    for (int64_t part = 0; part < parts; part++)
+        for (int64_t head = 0; head < job->kv_heads; head++) {
+            float *for_k = for_kv + (2 * part * job->kv_heads + head) * size;
+            float *for_v = for_k + job->kv_heads * size;
+            memset(for_k, 0, size * sizeof(float));
+            memset(for_v, 0, size * sizeof(float));
+            for (int64_t tile = part; tile < job->tile_count; tile += parts)
+                backward_tile(job, tile, head, gradient, for_q, for_k, for_v);
+        }
+}

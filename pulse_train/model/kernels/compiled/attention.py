@@ -1,0 +1,87 @@
+"""Attention by `attention.c`."""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pulse_train.model.kernels.compiled.library import LANES, ROWS, WIDEST, call, serves
+
+
+class Tiling(NamedTuple):
+    #: For each segment in turn, the rows of its ancestors and its own.
+    paths: Tensor
+    #: `[tiles, 3]`, each a `Tile` of `attention.c`.
+    tiles: Tensor
+    tokens: int
+    #: The query heads that share a key-value head.
+    group: int
+
+    @classmethod
+    def of(cls, paths: Tensor, depths: list[int], reaches: list[int], group: int) -> "Tiling":
+        """A segment is the positions from its depth to its reach."""
+        tiles, path = [], 0
+        for depth, reach in zip(depths, reaches, strict=True):
+            # From the end, so that the one tile that is not full has the fewest keys.
+            for last in range(reach * group, depth * group, -ROWS):
+                tiles.append((path, max(last - ROWS, depth * group), last))
+            path += reach
+        return cls(paths, torch.tensor(tiles, dtype=torch.int64), sum(reaches) - sum(depths), group)
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("q", "k", "v", "output", "sums", "paths", "tiles")),
+        *((name, ctypes.c_int64) for name in ("tile_count", "tokens", "kv_heads", "group")),
+        *((name, ctypes.c_int64) for name in ("width", "window", "threads")),
+        ("scale", ctypes.c_float),
+    )
+
+
+def can_attend(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return q.shape[-1] <= WIDEST and serves(q, k, v)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, window: int) -> Tensor:
+    """A query sees the last `window` tokens of its path, its own included."""
+    tokens, heads, width = q.shape
+    # The kernel would read past its tensors, and not raise.
+    assert tokens == tiling.tokens and k.shape == v.shape == (tokens, heads / tiling.group, width)
+    filling = -width % LANES
+    q, k, v = ((F.pad(t, (0, filling)) if filling else t).contiguous() for t in (q, k, v))
+    output = _Attention.apply(q, k, v, tiling, window, width**-0.5)
+    return output[..., :width] if filling else output
+
+
+def _job(tensors: tuple[Tensor, ...], tiling: Tiling, window: int, scale: float) -> _Job:
+    pointers = (tensor.data_ptr() for tensor in (*tensors, tiling.paths, tiling.tiles))
+    tokens, kv_heads, width = tensors[1].shape
+    sizes = len(tiling.tiles), tokens, kv_heads, tiling.group, width
+    return _Job(*pointers, *sizes, window, torch.get_num_threads(), scale)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, window: int, scale: float
+    ) -> Tensor:
+        output, log_sums = q.new_empty(q.shape), q.new_empty(len(tiling.tiles), k.shape[1], ROWS)
+        ctx.settings = tiling, window, scale
+        call("attention_forward", _job((q, k, v, output, log_sums), *ctx.settings))
+        ctx.save_for_backward(q, k, v, output, log_sums)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        tensors, threads = ctx.saved_tensors, torch.get_num_threads()
+        tokens, kv_heads, width = tensors[1].shape
+        # A thread takes a part of a head's tiles at a time: enough parts to keep all busy alike.
+        parts = min(threads // math.gcd(threads, kv_heads), -(-4 * threads // kv_heads))
+        for_q = gradient.new_empty(gradient.shape)
+        for_kv = gradient.new_empty(parts, 2, kv_heads, tokens, width)
+        job = _job(tensors, *ctx.settings)
+        call("attention_backward", job, gradient.contiguous(), for_q, for_kv, parts)
+        return for_q, *for_kv.sum(0).transpose(1, 2), None, None, None

@@ -1,0 +1,122 @@
+"""Building the C kernels on first use, and doing without them where that cannot be."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pulse_train.errors import UserError
+
+#: Queries in a tile of attention, and the widest head. Both size buffers on the stack.
+ROWS, WIDEST = 64, 256
+#: The most floats in a vector.
+LANES = 16
+
+_HERE = Path(__file__).parent
+#: Named sets and not -march=native, since hosts with different processors may share a home.
+_INSTRUCTIONS = {
+    "AVX512": ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mfma"],
+    "AVX2": ["-mavx2", "-mfma"],
+}
+_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+_PATIENCE_S = 120
+
+
+class Library(NamedTuple):
+    functions: ctypes.CDLL | None
+    #: `torch`, or the instruction set.
+    name: str
+    #: For the user: which kernels are in use, and why.
+    remark: str
+
+
+def serves(*tensors: Tensor) -> bool:
+    fitting = all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+    return fitting and library().functions is not None
+
+
+def call(name: str, *arguments: Tensor | int | ctypes.Structure) -> None:
+    """Tensors and structures go as pointers. The caller answers for their shapes and strides."""
+    passed = [
+        ctypes.byref(argument)
+        if isinstance(argument, ctypes.Structure)
+        else ctypes.c_int64(argument if isinstance(argument, int) else argument.data_ptr())
+        for argument in arguments
+    ]
+    getattr(library().functions, name)(*passed)
+
+
+@cache
+def library() -> Library:
+    choice = os.environ.get("PULSE_TRAIN_KERNELS", "auto")
+    if choice not in ("auto", "compiled", "torch"):
+        raise UserError(f"PULSE_TRAIN_KERNELS must be auto, compiled or torch, not {choice!r}.")
+    if choice == "torch":
+        return Library(None, "torch", "torch's, as PULSE_TRAIN_KERNELS asks")
+    instructions = torch.backends.cpu.get_cpu_capability()
+    try:
+        return Library(load(instructions), instructions, f"compiled for {instructions}")
+    except OSError as error:
+        if choice == "compiled":
+            raise UserError(
+                f"PULSE_TRAIN_KERNELS asks for compiled kernels, but {error}."
+            ) from None
+        return Library(None, "torch", f"torch's, which are slower, because {error}")
+
+
+def load(instructions: str) -> ctypes.CDLL:
+    """From the cache, or built now. Raises an `OSError` that says why neither is possible."""
+    if platform.system() != "Linux" or instructions not in _INSTRUCTIONS:
+        raise OSError("the compiled ones need Linux and an x86 processor with AVX2")
+    flags = [*_FLAGS, *_INSTRUCTIONS[instructions], f"-DROWS={ROWS}", f"-DWIDEST={WIDEST}"]
+    sources = [file.read_bytes() for file in sorted(_HERE.glob("*.[ch]"))]
+    digest = hashlib.sha256(repr((flags, sources, platform.libc_ver())).encode()).hexdigest()
+    # Not in the token cache: people share that, and this file is code.
+    home = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    kept = Path(home, "pulse-train", "kernels", f"{digest[:20]}.so")
+    with suppress(OSError):
+        return ctypes.CDLL(str(kept))
+    with TemporaryDirectory() as folder:
+        built = _build(flags, Path(folder))
+        # A home may be full or read-only, and either place may forbid running code.
+        with suppress(OSError):
+            _keep(built, kept)
+            return ctypes.CDLL(str(kept))
+        return ctypes.CDLL(str(built))
+
+
+def _keep(built: Path, kept: Path) -> None:
+    """Ranks that start together each build and rename. A lock could outlive a killed one."""
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=kept.parent) as folder, Path(folder, "new").open("wb") as file:
+        file.write(built.read_bytes())
+        file.flush()
+        os.fsync(file.fileno())
+        os.replace(file.name, kept)
+
+
+def _build(flags: list[str], folder: Path) -> Path:
+    compiler, built = shlex.split(os.environ.get("CC") or "gcc"), folder / "kernels.so"
+    if shutil.which(compiler[0]) is None:
+        raise OSError(f"{compiler[0]} is not on PATH")
+    command = [*compiler, *flags, *map(str, sorted(_HERE.glob("*.c"))), "-o", str(built), "-lm"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_S)
+    except subprocess.TimeoutExpired:
+        raise OSError(f"{compiler[0]} did not finish in {_PATIENCE_S} s") from None
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise OSError(f"{compiler[0]} failed: {cause}")
+    return built

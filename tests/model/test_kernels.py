@@ -1,0 +1,143 @@
+"""Each set of CPU kernels against the textbook's formulas in fp64."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pulse_train.model.kernels.attention import Segments
+from pulse_train.model.kernels.elementwise import rotate, swiglu
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+@pytest.fixture(autouse=True)
+def threads():
+    before = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(before)
+
+
+def results(function, inputs, gradient):
+    """The output, and the gradient of each input."""
+    inputs = [tensor.detach().to(gradient.dtype).requires_grad_() for tensor in inputs]
+    output = function(*inputs)
+    return [output, *torch.autograd.grad(output, inputs, gradient)]
+
+
+def assert_agree(ours, textbook, inputs, gradient, tolerance=1e-5):
+    expected = [tensor.float() for tensor in results(textbook, inputs, gradient.double())]
+    for actual, wanted in zip(results(ours, inputs, gradient), expected, strict=True):
+        scale = max(wanted.abs().max().item(), 1)
+        torch.testing.assert_close(actual, wanted, atol=tolerance * scale, rtol=0)
+
+
+def random_forest(random):
+    """Edges and parents, depth first, with lengths on both sides of a tile's and a block's."""
+    edges, parents, path = [0], [], []
+    for segment in range(random.integers(1, 9)):
+        path = path[: random.integers(len(path) + 1)]
+        parents.append(path[-1] if path else -1)
+        path.append(segment)
+        edges.append(edges[-1] + int(random.choice([1, 2, 5, 21, 22, 63, 64, 65, 130])))
+    return edges, parents
+
+
+def sight_of(edges, parents, window):
+    seen, paths = torch.zeros(edges[-1], edges[-1], dtype=torch.bool), []
+    for segment, parent in enumerate(parents):
+        paths.append(list(paths[parent]) if parent >= 0 else [])
+        for token in range(edges[segment], edges[segment + 1]):
+            paths[-1].append(token)
+            seen[token, paths[-1][-(window or edges[-1]) :]] = True
+    return seen
+
+
+def attention_pair(edges, parents, window=None):
+    segments = Segments(edges, parents, torch.device("cpu"))
+
+    def textbook(q, k, v):
+        k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+        weights = scores.masked_fill(~sight_of(edges, parents, window), -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", weights, v)
+
+    return lambda q, k, v: segments.attend(q, k, v, window, 0.0), textbook
+
+
+def heads(tokens, group=3, kv_heads=3, width=64):
+    """q, k and v, and a gradient."""
+    q, k, v = (torch.randn(tokens, n * kv_heads, width) for n in (group, 1, 1))
+    return [q, k, v], torch.randn_like(q)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_attention_over_a_random_forest(seed):
+    random = np.random.default_rng(seed)
+    edges, parents = random_forest(random)
+    window = [None, None, 1, 3, 64, 100][random.integers(6)]
+    group, kv_heads = int(random.choice([1, 2, 3, 7])), int(random.integers(1, 4))
+    width = [8, 12, 16, 64, 80, 100, 128, 256, 272][seed % 9]
+    torch.set_num_threads(int(random.integers(1, 6)))
+    assert_agree(*attention_pair(edges, parents, window), *heads(edges[-1], group, kv_heads, width))
+
+
+def test_more_query_heads_to_a_key_than_a_tile_has_rows():
+    assert_agree(*attention_pair([0, 9, 12, 13], [-1, 0, 0]), *heads(13, 71, 1, 16))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_far_beyond_the_range_of_exp(sign):
+    (q, k, v), gradient = heads(200)
+    inputs = [3 * q + 5 * sign, 3 * k + 5, v]
+    assert_agree(*attention_pair([0, 200], [-1], 70), inputs, gradient, 1e-4)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("tensor", range(3))
+def test_a_value_that_is_not_finite_spoils_its_own_sample_and_no_other(tensor, fault):
+    inputs, gradient = heads(150)
+    inputs[tensor][80] = fault
+    ours, _ = attention_pair([0, 70, 100, 150], [-1, -1, -1])
+    found = [result.isfinite().flatten(1).all(1) for result in results(ours, inputs, gradient)]
+    assert all(finite[:70].all() and finite[100:].all() for finite in found)
+    assert not all(finite.all() for finite in found[1:])
+
+
+def test_the_threads_race_changes_no_bit():
+    torch.set_num_threads(4)
+    (ours, _), given = attention_pair([0, 300, 340, 500], [-1, 0, 0]), heads(500)
+    first = results(ours, *given)
+    for _ in range(5):
+        assert all(map(torch.equal, results(ours, *given), first))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (5, 16), (7, 17), (700, 70), (0, 32)])
+def test_swiglu(rows, width):
+    def textbook(gate_up):
+        return F.silu(gate_up[:, :width]) * gate_up[:, width:]
+
+    gate_up, gradient = 3 * torch.randn(rows, 2 * width), torch.randn(width, rows).T
+    gate_up[:1, :3] = torch.tensor([-1e30, 0, 200])
+    expected = [tensor.float() for tensor in results(textbook, [gate_up], gradient.double())]
+    torch.testing.assert_close(results(swiglu, [gate_up], gradient), expected, atol=2e-5, rtol=1e-5)
+
+
+def test_swiglu_keeps_nan():
+    assert swiglu(torch.tensor([[torch.nan] * 16 + [1.0] * 16])).isnan().all()
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 2), (9, 12), (400, 64)])
+def test_rotary_on_some_columns_of_a_product(tokens, width):
+    angles = 7 * torch.randn(tokens, 1, width // 2)
+
+    def textbook(qkv):
+        turned = torch.complex(*qkv[:, 2:5].chunk(2, -1)) * torch.exp(1j * angles.double())
+        return torch.cat([turned.real, turned.imag], -1)
+
+    def ours(qkv):
+        return rotate(qkv[:, 2:5], angles.cos(), angles.sin())
+
+    gradient = torch.randn(3, tokens, width).transpose(0, 1)
+    assert_agree(ours, textbook, [torch.randn(tokens, 6, width)], gradient)
