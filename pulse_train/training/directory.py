@@ -61,6 +61,12 @@ class RunDirectory:
             _rewind(path / "metrics.jsonl", iteration)
             _rewind(path / "eval.jsonl", -1 if progress.validated is None else progress.validated)
 
+    def kernels_before(self) -> str:
+        """Those of the last start that led up to the newest one, or else of the newest."""
+        *earlier, newest = self.record["starts"]
+        leading = [start for start in earlier if start["iteration"] < newest["iteration"]]
+        return [newest, *leading][-1].get("kernels", "torch")
+
     def set_status(self, status: str, iteration: int, reason: str | None = None) -> None:
         """`running`, `stopped` or `finished`. Job scripts requeue a run that has stopped."""
         self.record |= {"status": status, "iteration": iteration, "reason": reason}

@@ -102,11 +102,11 @@ class Run:
                 self.directory.begin(
                     self.config, setup.settings, self.progress, idle, setup.kernels
                 )
-                used = [s.get("kernels", "torch") for s in self.directory.record["starts"][-2:]]
-                if start.own and not idle and used[0] != used[-1]:
+                before = self.directory.kernels_before()
+                if start.own and not idle and before != setup.kernels:
                     self.world.say(
-                        f"The kernels were {used[0]} and are now {used[-1]}, so this run agrees "
-                        "with one that never stopped within rounding, and not bit for bit."
+                        f"The kernels were {before} and are now {setup.kernels}, so this run "
+                        "agrees with one that never stopped within rounding, and not bit for bit."
                     )
 
     def save(self) -> None:

@@ -57,10 +57,10 @@ def set_up(config: TrainConfig) -> Iterator[Setup]:
             layout.check(architecture.layers, architecture.heads)
             settings = deepspeed_settings(config, user, layout.data, world.device)
             optimizer_class(config)
-            kernels = "torch"
-            if world.device.type == "cpu" and config.precision == "fp32":
-                kernels = library().name
-                notes.append(f"kernels: {library().remark}")
+            mine = library()[1:] if (world.device.type, config.precision) == ("cpu", "fp32") else ()
+        in_use = sorted({each for each in world.gather(mine) if each})
+        notes += [f"kernels: {remark}" for _, remark in in_use]
+        kernels = " and ".join(dict(in_use)) or "torch"
         grid = Grid(world, layout, config.sequence_parallel)
         check_settings(settings, config.deepspeed_config, Mpu(grid))
         if idle := idle_flags(config):

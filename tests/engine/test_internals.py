@@ -94,7 +94,7 @@ def test_rotary_angles_stay_fp32_after_a_bf16_engine_has_started(tiny, tmp_path,
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_training_needs_no_compiler_and_prints_nothing_of_deepspeeds(tiny, tmp_path, precision):
     bare = os.environ | {"PATH": str(tmp_path), "TORCH_EXTENSIONS_DIR": str(tmp_path / "built")}
-    bare |= {"XDG_CACHE_HOME": str(tmp_path), "PULSE_TRAIN_KERNELS": "auto", "CC": ""}
+    bare |= {"XDG_CACHE_HOME": str(tmp_path), "PULSE_TRAIN_KERNELS": "auto"}
     words = flags(tiny | {"save": tmp_path / "run", "nproc": 2, "pp": 2, precision: True})
     result = command("train", *words, env=bare)
     assert (result.returncode, result.stderr) == (0, "")

@@ -32,8 +32,7 @@ def unbuilt(tmp_path, monkeypatch):
     """A machine that can build the kernels, and has not. Gives the folder that will keep them."""
     skip_unless_buildable("AVX2")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a home"))
-    for name in ("CC", "PULSE_TRAIN_KERNELS"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("PULSE_TRAIN_KERNELS", raising=False)
     library.library.cache_clear()
     yield tmp_path / "a home" / "pulse-train" / "kernels"
     library.library.cache_clear()

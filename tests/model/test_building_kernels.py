@@ -1,30 +1,45 @@
 """The compiled kernels are built once, and nothing depends on their being there."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from pulse_train import UserError
+from pulse_train.model.kernels.compiled import library as module
 from pulse_train.model.kernels.compiled.library import library, load
 
 
-def test_ranks_that_build_at_once_leave_one_file_which_serves_without_a_compiler(
-    unbuilt, monkeypatch
-):
+def test_ranks_that_build_at_once_leave_one_file_which_serves_without_gcc(unbuilt, monkeypatch):
     with ThreadPoolExecutor() as pool:
         assert all(built.rotate for built in pool.map(load, ["AVX2"] * 3))
     assert len(list(unbuilt.iterdir())) == 1
-    monkeypatch.setenv("CC", "absent")
+    monkeypatch.setenv("PATH", "")
     assert load("AVX2").rotate
 
 
-def test_a_kept_file_that_is_no_library_is_built_again(unbuilt, tmp_path, monkeypatch):
+def test_other_sources_or_flags_are_built_anew(unbuilt, tmp_path, monkeypatch):
+    sources = shutil.copytree(module._HERE, tmp_path / "sources")
+    monkeypatch.setattr(module, "_HERE", sources)
+    load("AVX2")
+    with (sources / "vectors.h").open("a") as header:
+        header.write("__attribute__((weak)) int release(void) { return RELEASE; }")
+    for release in (1, 2):
+        monkeypatch.setattr(module, "_FLAGS", [*module._FLAGS, f"-DRELEASE={release}"])
+        assert load("AVX2").release() == release
+    with (sources / "vectors.h").open("a") as header:
+        header.write("__attribute__((weak)) int patch(void) { return 3; }")
+    assert load("AVX2").patch() == 3
+
+
+@pytest.mark.parametrize("size", [0, 8192])
+def test_a_kept_file_that_was_cut_short_is_built_again(unbuilt, tmp_path, monkeypatch, size):
     load("AVX2")
     (good,) = unbuilt.iterdir()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     damaged = tmp_path / "pulse-train" / "kernels" / good.name
     damaged.parent.mkdir(parents=True)
-    damaged.touch()
+    damaged.write_bytes(good.read_bytes()[:size])
     assert load("AVX2").rotate
     assert damaged.stat().st_size == good.stat().st_size
 
@@ -35,13 +50,21 @@ def test_a_home_that_cannot_be_written_costs_only_the_build(unbuilt):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "cause"),
-    [("absent", "absent is not on PATH"), ("gcc -fno-such", "gcc failed: .*-fno-such")],
+    ("script", "cause"),
+    [
+        (None, "gcc is not on PATH"),
+        (r"printf 'Fehler: \344' >&2; exit 1", "gcc failed: Fehler"),
+        (f'exec {shutil.which("gcc")} "$@" -ffast-math', "gcc failed: .* IEEE arithmetic"),
+    ],
+    ids=["absent", "broken", "inexact"],
 )
-def test_without_a_compiler_torch_serves_unless_that_is_forbidden(
-    unbuilt, monkeypatch, compiler, cause
+def test_without_a_sound_gcc_torch_serves_unless_that_is_forbidden(
+    unbuilt, tmp_path, monkeypatch, script, cause
 ):
-    monkeypatch.setenv("CC", compiler)
+    if script:
+        (tmp_path / "gcc").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "gcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
     assert library()[:2] == (None, "torch")
     library.cache_clear()
     monkeypatch.setenv("PULSE_TRAIN_KERNELS", "compiled")

@@ -83,6 +83,42 @@ def test_attention_over_a_random_forest(seed):
     assert_agree(*attention_pair(edges, parents, window), *heads(edges[-1], group, kv_heads, width))
 
 
+def test_the_chosen_kernels_are_the_ones_that_run(kernels):
+    (ours, _), (inputs, _) = attention_pair([0, 40], [-1]), heads(40)
+    with torch.profiler.profile() as profile:
+        swiglu(rotate(ours(*inputs), *torch.ones(2, 40, 1, 32)).flatten(1))
+    called = {event.name for event in profile.events()}
+    torchs = {"aten::_scaled_dot_product_flash_attention_for_cpu", "aten::addcmul_", "aten::silu"}
+    assert called & torchs == (torchs if kernels == "torch" else set())
+
+
+def test_attention_takes_any_strides():
+    inputs = [torch.randn(n, 70, 16).transpose(0, 1) for n in (4, 2, 2)]
+    assert_agree(*attention_pair([0, 70], [-1]), inputs, torch.randn(1, 4, 16).expand(70, -1, -1))
+
+
+def test_attention_reads_no_memory_that_it_has_not_written():
+    # torch then fills every new tensor with NaN.
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_agree(*attention_pair([0, 3, 70, 71], [-1, 0, 0]), *heads(71))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_tiny_weight_on_a_huge_value_counts():
+    (q, k, v), _ = heads(2, 1, 1, 16)
+    q[1], k[0], k[1], v[0] = 1, -7, 0, 1e12
+    ours, _ = attention_pair([0, 2], [-1])
+    torch.testing.assert_close(ours(q, k, v)[1], v[1] + 1e12 * np.exp(-7 * 16 / 4))
+
+
+def test_a_second_derivative_is_refused_and_not_zero():
+    gate_up = torch.randn(3, 32, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"second derivative|automatic differentiation"):
+        torch.autograd.grad(swiglu(gate_up).sum(), gate_up, create_graph=True)
+
+
 def test_more_query_heads_to_a_key_than_a_tile_has_rows():
     assert_agree(*attention_pair([0, 9, 12, 13], [-1, 0, 0]), *heads(13, 71, 1, 16))
 
@@ -118,7 +154,7 @@ def test_swiglu(rows, width):
     def textbook(gate_up):
         return F.silu(gate_up[:, :width]) * gate_up[:, width:]
 
-    gate_up, gradient = 3 * torch.randn(rows, 2 * width), torch.randn(width, rows).T
+    gate_up, gradient = 3 * torch.randn(2 * width, rows).T, torch.randn(width, rows).T
     gate_up[:1, :3] = torch.tensor([-1e30, 0, 200])
     expected = [tensor.float() for tensor in results(textbook, [gate_up], gradient.double())]
     torch.testing.assert_close(results(swiglu, [gate_up], gradient), expected, atol=2e-5, rtol=1e-5)
@@ -130,7 +166,7 @@ def test_swiglu_keeps_nan():
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 2), (9, 12), (400, 64)])
 def test_rotary_on_some_columns_of_a_product(tokens, width):
-    angles = 7 * torch.randn(tokens, 1, width // 2)
+    angles = 7 * torch.randn(width // 2, 1, tokens).transpose(0, 2)
 
     def textbook(qkv):
         turned = torch.complex(*qkv[:, 2:5].chunk(2, -1)) * torch.exp(1j * angles.double())

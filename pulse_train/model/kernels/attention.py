@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pulse_train.model.kernels.compiled import attention as compiled
+from pulse_train.model.kernels.compiled.library import serves
 
 #: Queries in one call where a sliding window needs a mask.
 _BAND = 512
@@ -47,7 +48,7 @@ class Segments:
         longest = max(self._reaches)
         if window is not None and window >= longest:
             window = None
-        if not dropout and compiled.can_attend(q, k, v):
+        if not dropout and serves(q, k, v):
             if (group := q.shape[1] // k.shape[1]) not in self._tilings:
                 tiling = compiled.Tiling.of(self._path_rows, self._depths, self._reaches, group)
                 self._tilings[group] = tiling

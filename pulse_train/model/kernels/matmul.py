@@ -19,7 +19,7 @@ def prefers_onednn() -> bool:
     MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast. The choice is a
     rule and not a timing, since a resumed run must round as the first one did.
     """
-    choice = os.environ.get("PULSE_TRAIN_MATMUL", "auto")
+    choice = os.environ.get("PULSE_TRAIN_MATMUL") or "auto"
     if choice not in ("auto", "onednn", "blas"):
         raise UserError(f"PULSE_TRAIN_MATMUL must be auto, onednn or blas, not {choice!r}.")
     if choice == "blas" or not torch.backends.mkldnn.is_available():

@@ -5,14 +5,16 @@
  * vector's lanes are queries: the softmax needs no sum across lanes, and keys no transposing.
  */
 
+#include <omp.h>
+
 #include "vectors.h"
 
-/* ROWS and WIDEST, the largest head, come from the command line. */
-#define KEYS 64
+/* ROWS comes from the command line. */
+#define KEYS ROWS
 /* A product keeps TALL x WIDE vectors of sums in registers: half of those that there are. */
 #define TALL 4
 #define WIDE (LANES / 4)
-#define BUFFER(name, size) float name[size] __attribute__((aligned(64)))
+#define ALIGNED __attribute__((aligned(64)))
 
 /* Query n of a path is head n % group, of those that share the keys, at position n / group. */
 typedef struct {
@@ -23,6 +25,7 @@ typedef struct {
     const float *q, *k, *v; /* [tokens][heads][width], a multiple of LANES wide */
     float *output;          /* as q */
     float *log_sums;        /* [tiles][kv_heads][ROWS], to base 2 */
+    float *scratch;         /* [threads][7][ROWS][width] */
     const int64_t *paths;   /* from `Tile.path` on, the token at each position */
     const Tile *tiles;
     int64_t tile_count, tokens, kv_heads, group, width, window, threads;
@@ -36,6 +39,11 @@ typedef struct {
     int64_t first_key, last_key;
     int32_t positions[ROWS];
 } Queries;
+
+/* This thread's buffer `number`, of ROWS x width floats. A stack may be too small for them. */
+static float *scratch(const Job *job, int number) {
+    return job->scratch + (7 * omp_get_thread_num() + number) * ROWS * job->width;
+}
 
 static Queries queries_of(const Job *job, Tile tile, int64_t head) {
     Queries rows = {.path = job->paths + tile.path, .count = tile.last - tile.first};
@@ -144,9 +152,9 @@ static int64_t score_block(const Job *job, const Queries *rows, int64_t head, in
 }
 
 static void forward_tile(const Job *job, int64_t tile, int64_t head) {
-    BUFFER(q, WIDEST * ROWS); BUFFER(mixed, WIDEST * ROWS);
-    BUFFER(k, KEYS * WIDEST); BUFFER(v, KEYS * WIDEST); BUFFER(scores, KEYS * ROWS);
-    BUFFER(peaks, ROWS); BUFFER(sums, ROWS);
+    float *q = scratch(job, 0), *k = scratch(job, 1), *v = scratch(job, 2);
+    float *mixed = scratch(job, 3);
+    float scores[KEYS * ROWS] ALIGNED, peaks[ROWS] ALIGNED, sums[ROWS] ALIGNED;
     int64_t width = job->width;
     Queries rows = queries_of(job, job->tiles[tile], head);
     read_rows(mixed, job->q, &rows, width, LOG2_E * job->scale);
@@ -196,10 +204,9 @@ static void add_block(float *totals, const float *block, const int64_t *tokens, 
 
 static void backward_tile(const Job *job, int64_t tile, int64_t head, const float *gradient,
                           float *for_q, float *for_k, float *for_v) {
-    BUFFER(q, ROWS * WIDEST); BUFFER(q_columns, WIDEST * ROWS);
-    BUFFER(g, ROWS * WIDEST); BUFFER(g_columns, WIDEST * ROWS); BUFFER(total, WIDEST * ROWS);
-    BUFFER(k, KEYS * WIDEST); BUFFER(v, KEYS * WIDEST);
-    BUFFER(weights, KEYS * ROWS); BUFFER(slopes, KEYS * ROWS); BUFFER(means, ROWS);
+    float *q = scratch(job, 0), *k = scratch(job, 1), *v = scratch(job, 2), *g = scratch(job, 3);
+    float *q_columns = scratch(job, 4), *g_columns = scratch(job, 5), *total = scratch(job, 6);
+    float weights[KEYS * ROWS] ALIGNED, slopes[KEYS * ROWS] ALIGNED, means[ROWS] ALIGNED;
     int64_t width = job->width;
     const float *log_sums = job->log_sums + (tile * job->kv_heads + head) * ROWS;
     Queries rows = queries_of(job, job->tiles[tile], head);

@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pulse_train.model.kernels.compiled.library import LANES, ROWS, WIDEST, call, serves
+from pulse_train.model.kernels.compiled.library import LANES, ROWS, call
+
+#: The most copies of the keys' and values' gradients that threads may sum into.
+_PARTS = 16
 
 
 class Tiling(NamedTuple):
@@ -34,15 +37,12 @@ class Tiling(NamedTuple):
 
 class _Job(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("q", "k", "v", "output", "sums", "paths", "tiles")),
+        *((name, ctypes.c_void_p) for name in ("q", "k", "v", "output", "log_sums")),
+        *((name, ctypes.c_void_p) for name in ("scratch", "paths", "tiles")),
         *((name, ctypes.c_int64) for name in ("tile_count", "tokens", "kv_heads", "group")),
         *((name, ctypes.c_int64) for name in ("width", "window", "threads")),
         ("scale", ctypes.c_float),
     )
-
-
-def can_attend(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return q.shape[-1] <= WIDEST and serves(q, k, v)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, window: int) -> Tensor:
@@ -56,11 +56,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, window: int) -> Tens
     return output[..., :width] if filling else output
 
 
-def _job(tensors: tuple[Tensor, ...], tiling: Tiling, window: int, scale: float) -> _Job:
-    pointers = (tensor.data_ptr() for tensor in (*tensors, tiling.paths, tiling.tiles))
-    tokens, kv_heads, width = tensors[1].shape
+def _run(
+    name: str, tensors: tuple[Tensor, ...], tiling: Tiling, window: int, scale: float, *further: Any
+) -> None:
+    (tokens, kv_heads, width), threads = tensors[1].shape, torch.get_num_threads()
+    scratch = tensors[0].new_empty(threads, 7, ROWS, width)
+    pointers = (tensor.data_ptr() for tensor in (*tensors, scratch, tiling.paths, tiling.tiles))
     sizes = len(tiling.tiles), tokens, kv_heads, tiling.group, width
-    return _Job(*pointers, *sizes, window, torch.get_num_threads(), scale)
+    call(name, _Job(*pointers, *sizes, window, threads, scale), *further)
 
 
 class _Attention(torch.autograd.Function):
@@ -70,7 +73,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         output, log_sums = q.new_empty(q.shape), q.new_empty(len(tiling.tiles), k.shape[1], ROWS)
         ctx.settings = tiling, window, scale
-        call("attention_forward", _job((q, k, v, output, log_sums), *ctx.settings))
+        _run("attention_forward", (q, k, v, output, log_sums), *ctx.settings)
         ctx.save_for_backward(q, k, v, output, log_sums)
         return output
 
@@ -79,9 +82,9 @@ class _Attention(torch.autograd.Function):
         tensors, threads = ctx.saved_tensors, torch.get_num_threads()
         tokens, kv_heads, width = tensors[1].shape
         # A thread takes a part of a head's tiles at a time: enough parts to keep all busy alike.
-        parts = min(threads // math.gcd(threads, kv_heads), -(-4 * threads // kv_heads))
+        parts = min(threads // math.gcd(threads, kv_heads), -(-4 * threads // kv_heads), _PARTS)
         for_q = gradient.new_empty(gradient.shape)
         for_kv = gradient.new_empty(parts, 2, kv_heads, tokens, width)
-        job = _job(tensors, *ctx.settings)
-        call("attention_backward", job, gradient.contiguous(), for_q, for_kv, parts)
+        further = gradient.contiguous(), for_q, for_kv, parts
+        _run("attention_backward", tensors, *ctx.settings, *further)
         return for_q, *for_kv.sum(0).transpose(1, 2), None, None, None

@@ -48,7 +48,8 @@ void rotate(const float *source, const float *cosines, const float *sines, float
             float *to = turned + (token * heads + head) * 2 * half;
 #pragma omp simd
             for (int64_t n = 0; n < half; n++) {
-                float cosine = cosines[token * half + n], sine = sines[token * half + n] * direction;
+                float cosine = cosines[token * half + n];
+                float sine = sines[token * half + n] * direction;
                 float first = from[n], second = from[half + n];
                 to[n] = first * cosine - second * sine;
                 to[half + n] = second * cosine + first * sine;

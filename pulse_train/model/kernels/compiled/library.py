@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import os
 import platform
-import shlex
 import shutil
 import subprocess
 from contextlib import suppress
@@ -18,8 +17,8 @@ from torch import Tensor
 
 from pulse_train.errors import UserError
 
-#: Queries in a tile of attention, and the widest head. Both size buffers on the stack.
-ROWS, WIDEST = 64, 256
+#: Queries in a tile of attention, and keys in a block.
+ROWS = 64
 #: The most floats in a vector.
 LANES = 16
 
@@ -48,6 +47,8 @@ def serves(*tensors: Tensor) -> bool:
 
 def call(name: str, *arguments: Tensor | int | ctypes.Structure) -> None:
     """Tensors and structures go as pointers. The caller answers for their shapes and strides."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("pulse-train's layers have no second derivative: drop create_graph.")
     passed = [
         ctypes.byref(argument)
         if isinstance(argument, ctypes.Structure)
@@ -59,7 +60,7 @@ def call(name: str, *arguments: Tensor | int | ctypes.Structure) -> None:
 
 @cache
 def library() -> Library:
-    choice = os.environ.get("PULSE_TRAIN_KERNELS", "auto")
+    choice = os.environ.get("PULSE_TRAIN_KERNELS") or "auto"
     if choice not in ("auto", "compiled", "torch"):
         raise UserError(f"PULSE_TRAIN_KERNELS must be auto, compiled or torch, not {choice!r}.")
     if choice == "torch":
@@ -79,14 +80,16 @@ def load(instructions: str) -> ctypes.CDLL:
     """From the cache, or built now. Raises an `OSError` that says why neither is possible."""
     if platform.system() != "Linux" or instructions not in _INSTRUCTIONS:
         raise OSError("the compiled ones need Linux and an x86 processor with AVX2")
-    flags = [*_FLAGS, *_INSTRUCTIONS[instructions], f"-DROWS={ROWS}", f"-DWIDEST={WIDEST}"]
+    flags = [*_FLAGS, *_INSTRUCTIONS[instructions], f"-DROWS={ROWS}"]
     sources = [file.read_bytes() for file in sorted(_HERE.glob("*.[ch]"))]
     digest = hashlib.sha256(repr((flags, sources, platform.libc_ver())).encode()).hexdigest()
     # Not in the token cache: people share that, and this file is code.
     home = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     kept = Path(home, "pulse-train", "kernels", f"{digest[:20]}.so")
     with suppress(OSError):
-        return ctypes.CDLL(str(kept))
+        # Loading half a library kills the process.
+        if (content := kept.read_bytes()) == _sealed(content[: -hashlib.sha256().digest_size]):
+            return ctypes.CDLL(str(kept))
     with TemporaryDirectory() as folder:
         built = _build(flags, Path(folder))
         # A home may be full or read-only, and either place may forbid running code.
@@ -96,27 +99,31 @@ def load(instructions: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(built))
 
 
+def _sealed(content: bytes) -> bytes:
+    """With its checksum at the end, where the loader does not look."""
+    return content + hashlib.sha256(content).digest()
+
+
 def _keep(built: Path, kept: Path) -> None:
     """Ranks that start together each build and rename. A lock could outlive a killed one."""
     kept.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=kept.parent) as folder, Path(folder, "new").open("wb") as file:
-        file.write(built.read_bytes())
-        file.flush()
-        os.fsync(file.fileno())
-        os.replace(file.name, kept)
+    with TemporaryDirectory(dir=kept.parent) as folder:
+        draft = Path(folder, kept.name)
+        draft.write_bytes(_sealed(built.read_bytes()))
+        draft.replace(kept)
 
 
 def _build(flags: list[str], folder: Path) -> Path:
-    compiler, built = shlex.split(os.environ.get("CC") or "gcc"), folder / "kernels.so"
-    if shutil.which(compiler[0]) is None:
-        raise OSError(f"{compiler[0]} is not on PATH")
-    command = [*compiler, *flags, *map(str, sorted(_HERE.glob("*.c"))), "-o", str(built), "-lm"]
+    # Not $CC: it may carry flags that change the arithmetic, or the hosts that the file suits.
+    if shutil.which("gcc") is None:
+        raise OSError("gcc is not on PATH")
+    built = folder / "kernels.so"
+    command = ["gcc", *flags, *map(str, sorted(_HERE.glob("*.c"))), "-o", str(built), "-lm"]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_S)
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=_PATIENCE_S)
     except subprocess.TimeoutExpired:
-        raise OSError(f"{compiler[0]} did not finish in {_PATIENCE_S} s") from None
+        raise OSError(f"gcc did not finish in {_PATIENCE_S} s") from None
     if done.returncode:
         lines = done.stderr.splitlines() or [f"status {done.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[0])
-        raise OSError(f"{compiler[0]} failed: {cause}")
+        raise OSError(f"gcc failed: {next((line for line in lines if 'error' in line), lines[0])}")
     return built

@@ -4,6 +4,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#if defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
+#error "these kernels rely on IEEE arithmetic"
+#endif
+
 #ifdef __AVX512F__
 #define LANES 16
 #else
