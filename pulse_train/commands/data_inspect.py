@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.data_commands import InspectConfig
+from pulse_train.data.arrange import Arranger
 from pulse_train.data.inspection.page import to_html
 from pulse_train.data.inspection.report import build_report
 from pulse_train.data.inspection.terminal import to_text
@@ -25,7 +26,8 @@ def inspect(config: InspectConfig) -> None:
     data = load_data(config, tokenizer_of(config), seq_length)
     plan = Plan(data.train, seq_length, config.global_batch_size, config.seed)
     steps = plan.steps_in(config.epochs or 1) if config.train_iters is None else config.train_iters
-    showing = partial(build_report, data, plan, seq_length, config.micro_batch_size, steps)
+    arranger = Arranger(config.micro_batch_size * seq_length, share_prefixes=config.shares)
+    showing = partial(build_report, data, plan, seq_length, arranger, steps)
     report = showing(config.show or 0)
     if config.html:
         on_page = report

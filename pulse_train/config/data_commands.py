@@ -21,12 +21,23 @@ class InspectConfig(SourceOptions, DataOptions):
     )
     html: str | None = option(None, "write the report as one self-contained page", "FILE")
     micro_batch_size: int = option(1, "predict what shared prefixes save at this size", minimum=1)
+    share_prefixes: bool = option(True, "predict a run that shares none")
+    # Read from a run's config, since noise for each sample turns sharing off.
+    attention_dropout: float = option(0.0, "", minimum=0, hidden=True)
+    hidden_dropout: float = option(0.0, "", minimum=0, hidden=True)
+    lora_dropout: float = option(0.0, "", minimum=0, hidden=True)
+    neftune_noise_alpha: float = option(0.0, "", minimum=0, hidden=True)
     train_iters: int | None = option(
         None, "count the passes for this many steps", minimum=0, one_of="duration"
     )
     epochs: float | None = option(
         None, "count the passes for this many epochs (default: 1)", above=0, one_of="duration"
     )
+
+    @property
+    def shares(self) -> bool:
+        rates = (self.attention_dropout, self.hidden_dropout, self.lora_dropout)
+        return self.share_prefixes and not any(rates) and not self.neftune_noise_alpha
 
 
 @dataclass(kw_only=True)

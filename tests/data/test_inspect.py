@@ -66,6 +66,22 @@ def test_the_saving_from_shared_prefixes_is_predicted(inspect, tmp_path):
     assert "save 75.0%" in inspect("a.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("line", "steps", "saves"),
+    [
+        ("train_iters: 2", 2, True),
+        ("share_prefixes: false", 3, False),
+        ("neftune_noise_alpha: 5", 3, False),
+        ("lora_dropout: 0.1", 3, False),
+    ],
+)
+def test_the_prediction_is_for_the_run_in_the_config(inspect, tmp_path, line, steps, saves):
+    write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [5] * 90 + [n] * 10} for n in range(6, 15)])
+    (tmp_path / "run.yaml").write_text(f"global_batch_size: 1\n{line}\n")
+    found = json.loads(inspect("a.jsonl", "--config", "run.yaml", "--json"))["prefix_sharing"]
+    assert (found["steps"], found["saving"] > 0) == (steps, saves)
+
+
 def test_show_marks_the_trained_tokens_and_cannot_steer_the_terminal(inspect, tmp_path):
     write_jsonl(tmp_path / "a", [dialogue(("from user", "a\x1b[2J"), ("to user", " b"))] * 3)
     text = inspect("a", "--show", 2)

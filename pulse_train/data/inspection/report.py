@@ -20,7 +20,7 @@ _SET_ASIDE_LISTED = 100
 
 
 def build_report(
-    data: Data, plan: Plan, seq_length: int, micro_batch_size: int, steps: int, shown: int
+    data: Data, plan: Plan, seq_length: int, arranger: Arranger, steps: int, shown: int
 ) -> dict[str, Any]:
     """The training set's facts, with those of the other sets under `valid` and `test`."""
 
@@ -39,7 +39,7 @@ def build_report(
         "template": data.template.name,
         "seq_length": seq_length,
         "packing_efficiency": plan.packing_efficiency(),
-        "prefix_sharing": _prefix_sharing(plan, micro_batch_size * seq_length),
+        "prefix_sharing": _prefix_sharing(plan, arranger, steps),
         "steps_per_epoch": plan.steps_in(1),
         "steps": steps,
         **train,
@@ -52,13 +52,13 @@ def sets_of(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {"train": report, **report["valid"], **report["test"]}
 
 
-def _prefix_sharing(plan: Plan, capacity: int) -> dict[str, Any]:
+def _prefix_sharing(plan: Plan, arranger: Arranger, in_run: int) -> dict[str, Any]:
     """What one rank would compute in the first steps, with shared prefixes and without."""
-    steps, position = min(plan.steps_in(1), _STEPS_ARRANGED), Position()
+    steps, position = min(max(in_run, 1), plan.steps_in(1), _STEPS_ARRANGED), Position()
     shared = unshared = 0
     for _ in range(steps):
         samples, position = plan.step(position)
-        shared += Arranger(capacity).arrange(samples).computed_tokens
+        shared += arranger.arrange(samples).computed_tokens
         unshared += sum(len(inputs_of(sample)) for sample in samples)
     counts = {"steps": steps, "computed_tokens": shared, "unshared_tokens": unshared}
     return counts | {"saving": 1 - shared / unshared}

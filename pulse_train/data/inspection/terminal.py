@@ -36,7 +36,7 @@ def _findings(facts: dict[str, Any]) -> list[str]:
     lines.append(f"supervised share: {facts['supervised_share']:.1%}")
     if "packing_efficiency" in facts:
         lines.append(f"packing efficiency: {facts['packing_efficiency']:.1%}")
-        sharing = "shared prefixes save {saving:.1%} of the tokens in the first {steps} steps"
+        sharing = "shared prefixes save {saving:.1%} of the tokens up to step {steps}"
         lines.append(sharing.format(**facts["prefix_sharing"]))
         lines.append(f"steps in an epoch: {facts['steps_per_epoch']}")
         lines.append(f"passes in {facts['steps']} steps:")
