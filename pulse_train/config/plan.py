@@ -12,7 +12,8 @@ class PlanConfig(TrainConfig):
     """List the layouts in which a model fits on your GPUs, from its config alone.
 
     It takes the flags of `train`, and reads those for the lengths, batch sizes, precision, LoRA
-    and quantization. A flag of the layout that you give is kept, and the others are searched.
+    and quantization. A flag of the layout that you give is kept, and the others are searched,
+    whatever their defaults below. Without --global-batch-size, a GPU gets four micro-batches.
 
     example:
       pulse-train plan --model Qwen/Qwen2.5-7B --gpus 8 --gpu-memory 80 --seq-length 4096

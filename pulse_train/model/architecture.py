@@ -46,6 +46,14 @@ FAMILIES: dict[str, Callable[[Any], Traits]] = {
 }
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 #: Keys that change what a model computes, and that we implement only when they are off.
 _MUST_BE_OFF = (
     "attn_logit_softcapping",
@@ -123,6 +131,9 @@ def architecture_of(source: dict[str, Any], place: str) -> Architecture:
     family = source.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise UserError(f"{place}: model_type {family!r} is not one of {', '.join(FAMILIES)}.")
+    for key in _SIZES:
+        if isinstance(size := source.get(key), int) and size < 1:
+            raise UserError(f"{place}: {key} must be at least 1, not {size}.")
     try:
         config = AutoConfig.for_model(**_copy(source))
     except Exception as error:  # transformers' validators raise errors of many kinds.

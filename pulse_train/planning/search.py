@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import groupby, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.options import explicit
 from pulse_train.config.plan import PlanConfig
+from pulse_train.data.tokenizer import load_tokenizer
 from pulse_train.errors import UserError
 from pulse_train.hub import locate
-from pulse_train.model.architecture import read_architecture
+from pulse_train.model.architecture import Architecture, read_architecture
 from pulse_train.model.blueprint import Blueprint
 from pulse_train.model.lora import new_lora
-from pulse_train.model.megatron_shape import reshaped
+from pulse_train.model.megatron_shape import new_llama, reshaped
 from pulse_train.model.quantization import Quantization
 from pulse_train.model.weights import DTYPES
 from pulse_train.parallel.layout import Layout, valid_layouts
@@ -36,11 +37,7 @@ class Estimate(NamedTuple):
 
 
 def job_of(config: PlanConfig) -> Job:
-    if config.model is None:
-        raise UserError("--model is required: a folder with a config.json, or a hub id.")
-    shape = read_architecture(locate(config.model, "--model", ["config.json"]))
-    if config.from_scratch:
-        shape = reshaped(config, shape)
+    shape = _shape(config)
     if (config.seq_length or 0) > shape.max_length:
         raise UserError(
             f"--seq-length {config.seq_length} is beyond the model's {shape.max_length} positions."
@@ -64,12 +61,22 @@ def job_of(config: PlanConfig) -> Job:
     )
 
 
+def _shape(config: PlanConfig) -> Architecture:
+    if config.model is not None:
+        shape = read_architecture(locate(config.model, "--model", ["config.json"]))
+        return reshaped(config, shape) if config.from_scratch else shape
+    if not (config.from_scratch and config.tokenizer):
+        raise UserError("--model is required: a folder with a config.json, or a hub id.")
+    tokenizer = load_tokenizer(config.tokenizer, "--tokenizer")
+    return new_llama(config, tokenizer, config.seq_length or DEFAULT_SEQ_LENGTH)
+
+
 def estimates(job: Job, config: PlanConfig) -> list[Estimate]:
     """The fastest first. Never empty."""
     found: list[Estimate] = []
     refusal = UserError(
-        f"No layout of {config.gpus} GPUs has the sizes, ZeRO stage and switches that you gave. "
-        "Leave some out, and they are searched."
+        "No layout worth running has the flags that you gave. Give both parallel sizes and "
+        "--zero-stage to see one all the same, or leave some out, and they are searched."
     )
     for tensor, choices in groupby(_choices(job, config), lambda choice: choice.layout.tensor):
         try:
@@ -90,13 +97,27 @@ def estimates(job: Job, config: PlanConfig) -> list[Estimate]:
     return sorted(found, key=lambda each: (each.seconds, len(each.choice.switches())))
 
 
-def _choices(job: Job, config: PlanConfig) -> Iterator[Choice]:
-    """Those that agree with the flags given and, where the flags are silent, make sense."""
+def _given(job: Job, config: PlanConfig) -> dict[str, Any]:
+    """The flags that the user has fixed, as training would take them, or why it would not."""
     shape, given = job.blueprint.architecture, explicit(config)
     if config.recomputes:
         given["checkpoint_activations"] = True
-    if job.width < 4 and given.get("zero_stage") == 0:
-        given["zero_stage"] = 1  # As in training.
+    if (job.width < 4 or config.offload_optimizer) and given.get("zero_stage") == 0:
+        given["zero_stage"] = 1
+    if config.offload_param or config.remote_device == "cpu":
+        given["offload_param"] = True
+        if (stage := given.setdefault("zero_stage", 3)) < 3:
+            raise UserError(f"--offload-param needs --zero-stage 3, not {stage}.")
+    sizes = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
+    layout = Layout(config.gpus, *sizes, given.get("zero_stage", 1))
+    if fault := layout.fault(shape.layers, shape.heads):
+        raise UserError(f"{fault}. Leave a flag of the layout out, and it is searched.")
+    return given
+
+
+def _choices(job: Job, config: PlanConfig) -> Iterator[Choice]:
+    """Those that agree with the flags given and, where the flags are silent, make sense."""
+    shape, given = job.blueprint.architecture, _given(job, config)
     for layout, switches in product(
         valid_layouts(config.gpus, shape.layers, shape.heads), product([False, True], repeat=4)
     ):
@@ -109,6 +130,9 @@ def _choices(job: Job, config: PlanConfig) -> Iterator[Choice]:
         pointless = {
             "tensor_model_parallel_size": min(config.gpus_per_node, config.gpus) % layout.tensor,
             "sequence_parallel": choice.sequence_parallel and layout.tensor == 1,
+            # A CPU has one kind of memory.
+            "offload_optimizer": choice.offload_optimizer and job.device == "cpu",
+            "offload_param": choice.offload_param and job.device == "cpu",
             # With one data-parallel rank, a higher stage divides nothing.
             "zero_stage": layout.data == 1
             and layout.zero > (3 if choice.offload_param else needs_zero),

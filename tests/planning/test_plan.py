@@ -8,8 +8,8 @@ import pytest
 from benchmarks.plan_accuracy import SIZES, TOLERANCE, compare
 from pulse_train import UserError
 from pulse_train.cli import dispatch
-from tests.support.ranks import on_ranks
-from tests.support.runs import column, flags, run
+from pulse_train.data.tokenizer import load_tokenizer
+from tests.support.runs import column, command, flags, run
 
 LLAMA_2_7B = {
     "model_type": "llama",
@@ -110,7 +110,15 @@ def test_mixtral_has_its_published_size(printed):
     ("words", "message"),
     [
         ("--gpus 1 --gpu-memory 2", r"No layout fits.*\n.*--offload-param.*\n.*--lora-rank"),
-        ("--gpus 8 --gpu-memory 80 --tensor-model-parallel-size 3", "No layout of 8 GPUs"),
+        ("--gpus 8 --gpu-memory 80 --tensor-model-parallel-size 3", "size 3 .* does not divide"),
+        ("--gpus 64 --gpu-memory 80 --tensor-model-parallel-size 64", "the 32 attention heads"),
+        ("--gpus 8 --gpu-memory 80 --pipeline-model-parallel-size 2 --zero-stage 3", "0 or 1"),
+        ("--gpus 8 --gpu-memory 80 --offload-param --zero-stage 1", "needs --zero-stage 3"),
+        (
+            "--gpus 1 --gpu-memory 60 --device cpu",
+            r"No layout fits.*\n(?!.*offload).*\n.*processes",
+        ),
+        ("--gpus 1 --gpu-memory 90 --device cpu --offload-optimizer", "No layout fits"),
         ("--gpus 8 --gpu-memory 80 --quantize nf4", "Add --lora-rank"),
         ("--gpus 8 --gpu-memory 80 --seq-length 8192", "beyond the model's 4096 positions"),
         ("--gpu-memory 80", "--gpus is required"),
@@ -121,6 +129,26 @@ def test_what_cannot_be_planned_is_refused_with_the_way_out(printed, words, mess
         printed(words)
 
 
+def test_it_says_what_the_flags_cannot(printed):
+    assert "Start 16 processes on 2 hosts" in (output := printed("--gpus 16 --gpu-memory 80"))
+    assert "--nproc" not in output and "RAM" not in output
+    assert "Check that it has the RAM. --lora-rank" in printed("--gpus 1 --gpu-memory 8")
+
+
+def test_a_config_without_layers_is_refused(printed):
+    with pytest.raises(UserError, match="num_hidden_layers must be at least 1"):
+        printed("--gpus 1 --gpu-memory 8", LLAMA_2_7B | {"num_hidden_layers": 0})
+
+
+def test_a_new_model_needs_only_its_flags_and_a_small_one_is_in_mib(tiny, capsys):
+    shape = {"num_layers": 1, "hidden_size": 8, "ffn_hidden_size": 10, "num_attention_heads": 2}
+    new = {"from_scratch": True, "tokenizer": tiny["model"], "gpus": 1, "gpu_memory": 8}
+    dispatch(["plan", *flags(shape | new)])
+    output, vocabulary = capsys.readouterr(), load_tokenizer(tiny["model"]).size
+    assert f"of {8 * (vocabulary + 4 * 8 + 3 * 10 + 3):,}\n" in output.out
+    assert "sizes in MiB" in output.out and not output.err
+
+
 def test_the_flags_that_are_listed_train(tiny, tmp_path, capsys):
     own = {"model": tiny["model"], "global_batch_size": 5, "seq_length": 96}
     cluster = {"gpus": 2, "gpu_memory": 1, "device": "cpu", "json": True, "top": 9}
@@ -129,9 +157,8 @@ def test_the_flags_that_are_listed_train(tiny, tmp_path, capsys):
     expected = column(run(tmp_path / "alone", tiny), "loss")
     for number in (0, -1):
         save = tmp_path / f"run{number}"
-        on_ranks(
-            2, dispatch, ["train", *flags(tiny | {"save": save}), *shlex.split(listed[number])]
-        )
+        result = command("train", *flags(tiny | {"save": save}), *shlex.split(listed[number]))
+        assert "processes: 2" in result.stdout, result.stderr
         assert column(save, "loss") == pytest.approx(expected, rel=1e-5)
 
 
