@@ -16,8 +16,8 @@ from pulse_train.errors import UserError
 def prefers_onednn() -> bool:
     """Whether fp32 products on the CPU should go to oneDNN rather than to torch's BLAS.
 
-    MKL leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast. The choice is a
-    rule and not a timing, since a resumed run must round as the first one did.
+    MKL leaves AVX-512 unused on AMD's processors, where oneDNN is up to twice as fast. The choice
+    is a rule and not a timing, since a resumed run must round as the first one did.
     """
     choice = os.environ.get("PULSE_TRAIN_MATMUL") or "auto"
     if choice not in ("auto", "onednn", "blas"):
