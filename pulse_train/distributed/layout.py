@@ -1,8 +1,8 @@
 """A layout: how many ranks split each layer, form the pipeline and share the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from math import log2
+from math import log2, prod
 from typing import Literal, NamedTuple, get_args
 
 from pulse_train.errors import UserError
@@ -21,25 +21,39 @@ class Shard(NamedTuple):
     owner: bool
 
 
+class ModelShape(NamedTuple):
+    """What limits the layouts of a model."""
+
+    layers: int
+    #: The most ranks that can split a layer, and what that number counts.
+    tensor_limit: tuple[int, str]
+    #: The experts in a layer, or 0.
+    experts: int
+
+
 @dataclass(frozen=True)
 class Layout:
     world: int = 1
     tensor: int = 1
     pipeline: int = 1
     zero: int = 1
+    #: This many of the data-parallel ranks hold one copy of the experts between them.
+    expert: int = 1
 
     @property
     def data(self) -> int:
         return self.world // (self.tensor * self.pipeline)
 
     def flags(self) -> str:
+        expert = f"--expert-model-parallel-size {self.expert} " * (self.expert > 1)
         return (
             f"--tensor-model-parallel-size {self.tensor} "
-            f"--pipeline-model-parallel-size {self.pipeline} --zero-stage {self.zero}"
+            f"--pipeline-model-parallel-size {self.pipeline} {expert}--zero-stage {self.zero}"
         )
 
-    def fault(self, layers: int, heads: int) -> str | None:
+    def fault(self, shape: ModelShape) -> str | None:
         """Say why this layout cannot train a model of this shape. None if it can."""
+        layers, (limit, counted) = shape.layers, shape.tensor_limit
         if self.world % (self.tensor * self.pipeline):
             return (
                 f"--tensor-model-parallel-size {self.tensor} times --pipeline-model-parallel-size "
@@ -49,31 +63,52 @@ class Layout:
             return f"A pipeline works with --zero-stage 0 or 1, not {self.zero}"
         if self.pipeline > layers:
             return f"--pipeline-model-parallel-size {self.pipeline} exceeds the {layers} layers"
-        if self.tensor > heads:
-            return f"--tensor-model-parallel-size {self.tensor} exceeds the {heads} attention heads"
-        return None
+        if self.tensor > limit:
+            return f"--tensor-model-parallel-size {self.tensor} exceeds the {limit} {counted}"
+        return self._expert_fault(shape.experts) if self.expert > 1 else None
 
-    def check(self, layers: int, heads: int) -> None:
+    def check(self, shape: ModelShape) -> None:
         """Refuse a layout that cannot work, and offer the nearest that can."""
-        fault = self.fault(layers, heads)
+        fault = self.fault(shape)
         if fault is None:
             return
-        nearest = sorted(valid_layouts(self.world, layers, heads), key=self._distance)
-        kinds = {(other.tensor, other.pipeline): other for other in reversed(nearest)}
+        nearest = sorted(valid_layouts(self.world, shape), key=self._distance)
+        if self.expert == 1:
+            # The run may use something else that rules out expert parallelism.
+            nearest = [other for other in nearest if other.expert == 1]
+        kinds = {other._sizes: other for other in reversed(nearest)}
         offers = [other.flags() for other in nearest if other in kinds.values()][:3]
-        wider = Layout(self.tensor * self.pipeline, self.tensor, self.pipeline, self.zero)
-        if wider.fault(layers, heads) is None:
+        wider = replace(self, world=prod(self._sizes))
+        if wider.fault(shape) is None:
             offers.insert(
                 0, f"{wider.flags()} with {wider.world} processes (--nproc {wider.world})"
             )
         raise UserError(f"{fault}. The nearest layouts that work:\n  " + "\n  ".join(offers))
 
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return self.tensor, self.pipeline, self.expert
+
+    def _expert_fault(self, experts: int) -> str | None:
+        flag = f"--expert-model-parallel-size {self.expert}"
+        if not experts:
+            return f"{flag} needs a model with experts, and this one has none"
+        if experts % self.expert:
+            return f"{flag} does not divide the {experts} experts"
+        if self.data % self.expert:
+            return f"{flag} does not divide the number of data-parallel ranks, {self.data}"
+        if self.zero > 1:
+            return f"{flag} works with --zero-stage 1, not {self.zero}"
+        return None
+
     def _distance(self, other: "Layout") -> float:
-        sizes = abs(log2(other.tensor / self.tensor)) + abs(log2(other.pipeline / self.pipeline))
+        pairs = zip(self._sizes, other._sizes, strict=True)
+        sizes = sum(abs(log2(theirs / ours)) for ours, theirs in pairs)
         return sizes + abs(other.zero - self.zero) / 4
 
 
-def valid_layouts(world: int, layers: int, heads: int) -> list[Layout]:
+def valid_layouts(world: int, shape: ModelShape) -> list[Layout]:
     divisors = [size for size in range(1, world + 1) if world % size == 0]
-    layouts = (Layout(world, *choice) for choice in product(divisors, divisors, range(4)))
-    return [layout for layout in layouts if layout.fault(layers, heads) is None]
+    choices = product(divisors, divisors, range(4), divisors)
+    layouts = (Layout(world, *choice) for choice in choices)
+    return [layout for layout in layouts if layout.fault(shape) is None]
