@@ -55,11 +55,21 @@ class OptimizerOptions(Options):
     router_aux_loss_coef: float = option(
         0.0, "the weight of the loss that balances a model's experts", minimum=0
     )
+    router_aux_loss_scope: Literal["micro-batch", "step"] = option(
+        "micro-batch",
+        "the tokens over which that loss balances; step costs one more forward pass, and gives "
+        "the same loss on every layout",
+    )
 
     def check(self) -> None:
         super().check()
         if self.min_lr > self.lr:
             raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}. Lower it.")
+        if self.router_aux_loss_scope == "step" and not self.router_aux_loss_coef:
+            raise UserError(
+                "--router-aux-loss-scope step shapes a loss that is off. Add "
+                "--router-aux-loss-coef, such as 0.001."
+            )
         if self.deepspeed_scheduler and (self.lr_warmup_samples or self.lr_decay_samples):
             raise UserError(
                 "DeepSpeed's schedulers count steps. Give --lr-warmup-iters and --lr-decay-iters "

@@ -18,6 +18,9 @@ class ProcessOptions(Options):
         minimum=1,
     )
     tensor_model_parallel_size: int = option(1, "ranks that each layer is split over", minimum=1)
+    expert_model_parallel_size: int = option(
+        1, "data-parallel ranks that each layer's experts are divided among", minimum=1
+    )
     sequence_parallel: bool = option(False, "also split the tokens between the split layers")
     share_prefixes: bool = option(True, "compute each sample whole, even where samples begin alike")
     distributed_backend: Literal["nccl", "gloo"] | None = option(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from pulse_train.distributed.expert_parallel import ExpertParallel
 from pulse_train.distributed.layout import AXES, Axis, Layout
 from pulse_train.distributed.tensor_parallel import TensorParallel, megatron_core
 from pulse_train.distributed.world import World
@@ -29,6 +30,13 @@ class Mesh:
         self.embedding_group = self._new_group(ends, "pipeline")
         sequence = sequence_parallel and layout.tensor > 1
         self.tp = TensorParallel(self.rank("tensor"), layout.tensor, self.group("tensor"), sequence)
+        #: `expert_replicas` is the group of the data-parallel ranks that hold the same experts.
+        self.ep, self.expert_replicas = ExpertParallel(), self.group("data")
+        if layout.expert > 1:
+            # Tokens travel in every layer, so ranks that are neighbours divide the experts.
+            ranks = self.ranks.reshape(layout.pipeline, -1, layout.expert, layout.tensor)
+            self.expert_replicas, group = self._group_along(ranks, 1), self._group_along(ranks, 2)
+            self.ep = ExpertParallel(self.rank("data") % layout.expert, layout.expert, group)
 
     def size(self, axis: Axis) -> int:
         return getattr(self.layout, axis)
@@ -48,9 +56,11 @@ class Mesh:
 
     def _new_group(self, ranks: np.ndarray, *axes: Axis) -> Any:
         """Return this rank's group along `axes`, or None if it is not among `ranks`."""
-        dimensions = [AXES.index(axis) for axis in axes]
+        return self._group_along(ranks, *map(AXES.index, axes))
+
+    def _group_along(self, ranks: np.ndarray, *dimensions: int) -> Any:
         size = math.prod(ranks.shape[dimension] for dimension in dimensions)
-        members = np.moveaxis(ranks, dimensions, range(-len(axes), 0)).reshape(-1, size)
+        members = np.moveaxis(ranks, dimensions, range(-len(dimensions), 0)).reshape(-1, size)
         return dist.new_subgroups_by_enumeration(members.tolist(), self.world.timeout)[0]
 
     def _new_tensor_group(self) -> Any:

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.mesh import MODEL_AXES, Mesh
 from pulse_train.engine import internals
+from pulse_train.engine.expert_optimizer import ExpertOptimizer, experts_hidden, is_divided
 from pulse_train.engine.internals import deepspeed
 from pulse_train.engine.modules import ForwardStep, PipelineStage, PlainModule
 from pulse_train.engine.mpu import Mpu
-from pulse_train.engine.optimizer import clip_gradients, make_optimizer
+from pulse_train.engine.optimizer import MOMENTS, clip_gradients, make_optimizer
 from pulse_train.engine.sharded_step import ShardedStep
 from pulse_train.model.placement import TensorSlice, WeightSource, placement_of
 
 #: Each trained weight has these fp32 tensors: its master copy and Adam's two moments.
-STATE_KINDS = ("weight", "exp_avg", "exp_avg_sq")
+STATE_KINDS = ("weight", *MOMENTS)
 
 
 def zero_init(settings: dict[str, Any], mesh: Mesh) -> Any:
@@ -45,19 +46,26 @@ class Engine:
         if self._stage is not None:
             self._stage.ready()
         self._rows = config.micro_batch_size * mesh.size("data")
-        self._trained = [p for p in model.parameters() if p.requires_grad]
-        self._frozen = [p for p in model.parameters() if not p.requires_grad]
+        module = self._stage or PlainModule(model)
+        trained = [p for p in module.parameters() if p.requires_grad]
+        #: What DeepSpeed trains: all but the experts that `self._experts` has.
+        self._trained = [p for p in trained if not is_divided(p)]
+        self._frozen = [p for p in module.parameters() if not p.requires_grad]
         self._adam = make_optimizer(self._trained, config)
-        with internals.quietly():
+        with internals.quietly(), experts_hidden(module):
             self._engine, *_ = deepspeed.initialize(
-                model=self._stage or PlainModule(model),
+                model=module,
                 optimizer=self._adam,
                 config=deepcopy(settings),
                 mpu=None if self._stage else Mpu(mesh),
             )
         internals.report_overflow_instead_of_raising(self._engine)
         for flat in internals.optimizer_tensors(self._engine):
-            self._adam.state[flat] = {kind: torch.zeros_like(flat) for kind in STATE_KINDS[1:]}
+            self._adam.state[flat] = {kind: torch.zeros_like(flat) for kind in MOMENTS}
+        self._experts, self._adams = None, [self._adam]
+        if mesh.ep.size > 1:
+            self._experts = ExpertOptimizer(list(filter(is_divided, trained)), config, mesh)
+            self._adams += filter(None, [self._experts.adam])
         self.restore({"adam_steps": 0, "loss_scale": {}})
         self._own_norm: Tensor | None = None
         self._clip = config.clip_grad
@@ -75,11 +83,13 @@ class Engine:
             internals.replace_optimizer_step(self._engine, self._take_sharded_step)
         elif self._zero_stage < 3:
             internals.reduce_to_owners(self._engine)
+            if self._experts:
+                internals.extend_gradient_norm(self._engine, self._experts.step)
 
     def step(self, forward_steps: Sequence[ForwardStep], lr: float) -> float | None:
         """Take one optimizer step. Return the gradient's norm, or None if it is not finite."""
         engine = self._engine
-        for group in self._adam.param_groups:
+        for group in (group for adam in self._adams for group in adam.param_groups):
             group["lr"] = lr
         engine.train()
         engine.set_train_batch_size(len(forward_steps) * self._rows)
@@ -118,7 +128,8 @@ class Engine:
     def owned_frozen(self) -> Iterator[tuple[TensorSlice, Tensor]]:
         """Like `owned`, for the frozen weights of a model that is saved in full."""
         for parameter in self._frozen:
-            mine = self._zero_stage == 3 or self._mesh.rank("data") == 0
+            holders = self._mesh.ep.size if is_divided(parameter) else 1
+            mine = self._zero_stage == 3 or self._mesh.rank("data") < holders
             if mine and placement_of(parameter).owner:
                 yield from placement_of(parameter).views(*internals.held_values(parameter))
 
@@ -128,6 +139,8 @@ class Engine:
             placement_of(parameter).fill(values, start, source)
         if kind == "weight":
             internals.refresh_weights(self._engine)
+            if self._experts:
+                self._experts.refresh_weights()
 
     def owned(self, kind: str) -> Iterator[tuple[TensorSlice, Tensor]]:
         """Yield the slices that this rank saves. Each element is on exactly one rank."""
@@ -145,10 +158,11 @@ class Engine:
         return {"adam_steps": steps, "loss_scale": internals.scaler_state(self._engine)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        for flat in internals.optimizer_tensors(self._engine):
-            self._adam.state[flat]["step"] = flat.new_full((), state["adam_steps"])
-        for group in self._adam.param_groups:
-            group["step"] = state["adam_steps"]
+        for adam in self._adams:
+            for flat, moments in adam.state.items():
+                moments["step"] = flat.new_full((), state["adam_steps"])
+            for group in adam.param_groups:
+                group["step"] = state["adam_steps"]
         internals.restore_scaler(self._engine, state["loss_scale"])
 
     @property
@@ -161,6 +175,8 @@ class Engine:
                 flat = master.flat if kind == "weight" else self._adam.state[master.flat][kind]
                 values = flat.detach().view(-1).narrow(0, master.offset, master.size)
                 yield parameter, master.start, values
+        if self._experts:
+            yield from self._experts.shares(kind)
 
     def _queue(self, forward_steps: Sequence[ForwardStep]) -> Iterator[tuple[Tensor, Tensor]]:
         """Give the stage its forward steps. DeepSpeed demands inputs, so it gets dummies."""
@@ -169,7 +185,7 @@ class Engine:
         return repeat((torch.zeros(1, dtype=torch.long, device=self._mesh.world.device),) * 2)
 
     def _take_sharded_step(self) -> None:
-        self._own_norm = self._sharded_step()
+        self._own_norm = self._sharded_step(self._experts.step if self._experts else None)
 
     def _clip_gradients(self, *_: object) -> None:
         self._own_norm = clip_gradients(self._trained, self._clip, self._mesh.group(*MODEL_AXES))

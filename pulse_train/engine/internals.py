@@ -109,6 +109,18 @@ def replace_optimizer_step(engine: Any, step: Callable[[], None]) -> None:
     engine.optimizer.step = step
 
 
+def extend_gradient_norm(engine: Any, whole_norm: Callable[[Tensor], Tensor]) -> None:
+    """Have ZeRO 1 clip by, and report, `whole_norm` of the norm of the gradients that it knows."""
+    own_norm = engine.optimizer.scaled_global_norm
+
+    def extended_norm() -> Tensor:
+        norm = own_norm()
+        # DeepSpeed writes -1 for a norm that is not finite.
+        return whole_norm(norm.masked_fill(norm < 0, torch.inf))
+
+    engine.optimizer.scaled_global_norm = extended_norm
+
+
 def reduce_to_owners(engine: Any) -> None:
     """Have ZeRO 1 or 2 send each gradient only to the rank that updates its weight.
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pulse_train.distributed.layout import Shard
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.engine import internals
+from pulse_train.engine.expert_optimizer import is_divided
 from pulse_train.engine.internals import deepspeed
 from pulse_train.model.placement import Placement, placement_of
 from pulse_train.model.roles import ParameterRole, constant
@@ -27,9 +28,14 @@ class PlainModule(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        # DeepSpeed needs something to train, even if an adapter is on the experts alone.
+        self.anchors = nn.ParameterList()
+        if not _trained_by_deepspeed(model):
+            expert = next(p for p in model.parameters() if p.requires_grad)
+            self.anchors.append(_anchor(ParameterRole.OTHER, expert.dtype, expert.device))
 
     def forward(self, forward_step: ForwardStep) -> Tensor:
-        return forward_step(None)
+        return _anchored(forward_step(None), self.anchors)
 
 
 class PipelineStage(deepspeed.PipelineModule):
@@ -64,22 +70,31 @@ class PipelineStage(deepspeed.PipelineModule):
             internals.count_on_other_stage(table)
         # ZeRO takes the norm of each optimizer group across the stages, so every stage needs both
         # groups; and the first stage's output needs a gradient even if nothing in it trains.
-        held = {placement_of(p).role.decays for p in model.parameters() if p.requires_grad}
+        held = {placement_of(p).role.decays for p in _trained_by_deepspeed(model)}
         roles = ParameterRole.BIAS, ParameterRole.OTHER
-        self.anchors.extend(_anchor(role, model) for role in roles if role.decays not in held)
+        where = model.config.dtype, model.config.device
+        self.anchors.extend(_anchor(role, *where) for role in roles if role.decays not in held)
 
     def forward(self, received: Tensor) -> Tensor:
         result = self.forward_steps.popleft()(None if self.model.first else received)
-        return result + 0 * sum(map(Tensor.sum, self.anchors)) if self.anchors else result
+        return _anchored(result, self.anchors)
 
     def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:
         table = self.model.tied_table()
         return [] if table is None else [(internals.tied_gradient(table), self._ends)]
 
 
-def _anchor(role: ParameterRole, model: Transformer) -> nn.Parameter:
+def _trained_by_deepspeed(model: nn.Module) -> list[nn.Parameter]:
+    return [p for p in model.parameters() if p.requires_grad and not is_divided(p)]
+
+
+def _anchored(result: Tensor, anchors: nn.ParameterList) -> Tensor:
+    return result + 0 * sum(map(Tensor.sum, anchors)) if anchors else result
+
+
+def _anchor(role: ParameterRole, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
     """A parameter that stays zero. It belongs to no tensor of the model, and is never saved."""
-    anchor = nn.Parameter(torch.zeros(1, dtype=model.config.dtype, device=model.config.device))
+    anchor = nn.Parameter(torch.zeros(1, dtype=dtype, device=device))
     vars(anchor)["placement"] = Placement(
         (), role, constant(0), {"pipeline": Shard(0, 1, False)}, None
     )

@@ -12,6 +12,9 @@ from pulse_train.config.optimizer import OptimizerOptions
 from pulse_train.errors import UserError
 from pulse_train.model.placement import placement_of
 
+#: The names of Adam's two moments in its state.
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 def optimizer_class(options: OptimizerOptions) -> Callable[..., torch.optim.Optimizer]:
     if options.optimizer != "apex-adam":
@@ -39,6 +42,11 @@ def make_optimizer(
     return optimizer_class(options)(groups, lr=options.lr, betas=betas, eps=options.adam_eps)
 
 
+def clip_factor(norm: Tensor, limit: float) -> Tensor:
+    """What scales a gradient of this `norm` to at most `limit`. A limit of 0 means none."""
+    return (limit / (norm + 1e-6)).clamp(max=1.0) if limit else torch.ones_like(norm)
+
+
 def clip_gradients(parameters: Sequence[nn.Parameter], limit: float, model_group: Any) -> Tensor:
     """Scale the gradients to a norm of at most `limit`, and return the norm that they had."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -50,5 +58,5 @@ def clip_gradients(parameters: Sequence[nn.Parameter], limit: float, model_group
     dist.all_reduce(squares, group=model_group)
     norm = squares.sqrt().float()
     if limit and gradients:
-        torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
+        torch._foreach_mul_(gradients, clip_factor(norm, limit))
     return norm

@@ -5,7 +5,7 @@ norm of all of them and clips all of them, and the host waits for the device sev
 rank receives, measures and clips its own share alone, and the host never waits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.engine import internals
 from pulse_train.engine.internals import deepspeed
+from pulse_train.engine.optimizer import clip_factor
 from pulse_train.kernels.main_grad import offer_main_grad
 from pulse_train.model.placement import placement_of
 
@@ -40,8 +41,11 @@ class ShardedStep:
                 self._counted.append(master.flat.grad.narrow(0, master.offset, master.size))
 
     @torch.no_grad()
-    def __call__(self) -> Tensor:
-        """Returns the gradient's norm. If that is not finite, neither are the weights now."""
+    def __call__(self, whole_norm: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Returns the gradient's norm. If that is not finite, neither are the weights now.
+
+        If the engine lacks some parameters, `whole_norm` adds theirs to the norm of its own.
+        """
         ranks = self._mesh.size("data")
         if ranks > 1:
             self._reduce_scatter()
@@ -51,7 +55,9 @@ class ShardedStep:
         dist.all_reduce(squares)
         # The shares hold sums over the data-parallel ranks, and the gradient is their mean.
         norm = squares.sqrt() / ranks
-        clipping = (self._clip / (norm + 1e-6)).clamp(max=1.0) if self._clip else 1.0
+        if whole_norm is not None:
+            norm = whole_norm(norm)
+        clipping = clip_factor(norm, self._clip)
         for share in self._shares:
             share.mul_(clipping / ranks)
         self._engine.basic_optimizer.step()

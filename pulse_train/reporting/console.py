@@ -14,6 +14,7 @@ from pulse_train.printing import visible
 from pulse_train.results import Score
 
 _REWARDS = ("reward_accuracy", "reward_margin")
+_IMBALANCE = "expert_imbalance"
 
 
 class Console:
@@ -34,6 +35,8 @@ class Console:
         if self._bar is not None:
             rate = metrics["supervised_tokens"] / metrics["step_time_s"]
             text = f"loss {metrics['loss']:.4f}, {rate:,.0f} supervised tokens/s"
+            if _IMBALANCE in metrics:
+                text += f", expert imbalance {max(metrics[_IMBALANCE].values()):.2f}"
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update()
             return
@@ -72,6 +75,7 @@ class Console:
         seconds = mean("step_time_s")
         norm = float("nan") if last["grad_norm"] is None else last["grad_norm"]
         sizes = BatchSizes(self._config.global_batch_size, self._config.rampup_batch_size)
+        worst = [max(step[_IMBALANCE].values()) for step in steps if _IMBALANCE in step]
         fields = [
             f"iteration {last['iteration']}/{self._total}",
             f"consumed samples: {self._progress.samples}",
@@ -88,6 +92,7 @@ class Console:
             f"TFLOPs: {mean('tflops'):.2f}",
             *([f"MFU: {mean('mfu'):.1%}"] if "mfu" in last else []),
             *([f"aux loss: {mean('aux_loss'):.6E}"] if "aux_loss" in last else []),
+            *([f"expert imbalance: {fmean(worst):.2f}"] if worst else []),
             *(f"{key.replace('_', ' ')}: {mean(key):.4f}" for key in _REWARDS if key in last),
         ]
         return "".join(f" {field} |" for field in fields)

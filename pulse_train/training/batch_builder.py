@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +21,7 @@ from pulse_train.losses.base import Loss, SideSums, TokenLoss
 from pulse_train.losses.recorder import Recorder
 from pulse_train.model.inputs import ModelInputs
 from pulse_train.model.transformer import Transformer
+from pulse_train.training.expert_loads import ExpertLoads
 from pulse_train.training.global_batch import AUX_LOSS, GlobalBatch, MetricSums
 
 #: Validation data is scored in global batches of this many micro-batches for each rank.
@@ -34,6 +36,19 @@ _MEASURED_MICRO_BATCHES = 4
 Run = Callable[[Any], None]
 
 
+class _Step(NamedTuple):
+    """What the micro-batches of a step have in common."""
+
+    sums: MetricSums
+    seed: str
+    #: The factors for a sum of losses, and for a sum over tokens of the balancing loss.
+    loss_scale: float
+    aux_scale: float
+    #: The tokens that pass the routers on all ranks, and how many of them each expert gets.
+    tokens: int
+    loads: dict[int, Tensor] | None
+
+
 class BatchBuilder:
     def __init__(
         self, model: Transformer, loss: Loss, options: RunOptions, mesh: Mesh, run: Run
@@ -41,7 +56,8 @@ class BatchBuilder:
         assert options.seq_length is not None
         self._model, self._loss, self._mesh, self._run = model, loss, mesh, run
         self._capacity = options.micro_batch_size * options.seq_length
-        self._share_prefixes = options.share_prefixes
+        allowed = model.config.spec.shares_prefixes(options.seq_length)
+        self._share_prefixes = options.share_prefixes and allowed
 
     def arrange(self, examples: Sequence[Example], training: bool) -> RankBatches:
         """Divide the examples into micro-batches. This needs no device, so a thread can do it."""
@@ -57,19 +73,30 @@ class BatchBuilder:
         return batcher.arrange(examples, mesh.rank("data"))
 
     def build(
-        self, examples: Sequence[Example], batches: RankBatches, sources: list[str], seed: str = ""
+        self,
+        examples: Sequence[Example],
+        batches: RankBatches,
+        sources: list[str],
+        seed: str = "",
+        step_loads: dict[int, Tensor] | None = None,
     ) -> GlobalBatch:
-        """`examples` are those of all ranks, and `batches` is what `arrange` made of them."""
+        """`examples` are those of all ranks, and `batches` is what `arrange` made of them.
+
+        With `step_loads` from `count_loads`, the balancing loss is that of the whole step.
+        """
         samples = [sample for example in examples for sample in example.samples]
         for sample in samples:
             if (highest := sample.ids.max()) >= self._model.config.spec.vocab_size:
                 raise UserError(f"{sample.origin}: the model has no row for token {highest}.")
         sums = MetricSums(sources, self._loss.metric_names, self._mesh.world.device)
+        if self._model.config.spec.num_experts:
+            sums.expert_loads = ExpertLoads(self._model.config.spec, self._mesh)
         # The engine divides by this number. Multiplying by it leaves a sum over the whole step.
         parts = len(batches.micro_batches) * self._mesh.size("data")
         loss_scale = parts / sum(map(self._loss.count, examples))
-        aux_scale = parts / sum(len(inputs_of(sample)) for sample in samples)
-        forward = partial(self._forward, sums, loss_scale, aux_scale, seed)
+        tokens = sum(len(inputs_of(sample)) for sample in samples)
+        step = _Step(sums, seed, loss_scale, parts / tokens, tokens, step_loads)
+        forward = partial(self._forward, step)
         return GlobalBatch(
             forward_steps=[partial(forward, *each) for each in enumerate(batches.micro_batches)],
             metric_sums=sums,
@@ -86,6 +113,22 @@ class BatchBuilder:
             ),
             origins=[sample.origin for sample in samples],
         )
+
+    def count_loads(self, batches: RankBatches, seed: str) -> dict[int, Tensor]:
+        """Run a step's forward passes ahead of it, and return the experts' loads over all ranks."""
+        model, loads = self._model, ExpertLoads(self._model.config.spec, self._mesh)
+
+        def route(number: int, batch: MicroBatch, hidden: Tensor | None) -> Tensor:
+            # Without labels, the head has nothing to compute.
+            batch = replace(batch, labels=batch.labels[:0], label_rows=batch.label_rows[:0])
+            inputs = self._inputs(batch, None, seed, number)
+            # With the step's own dropout, each token goes to the experts that it will go to then.
+            output = model.train()(hidden, inputs)
+            loads.add(inputs)
+            return inputs.copies.new_zeros(()) if model.last else output
+
+        self._run([partial(route, *each) for each in enumerate(batches.micro_batches)])
+        return loads.all_reduce()
 
     def prepare(self, examples: Iterable[Example]) -> None:
         """Show the loss the examples of a step or a set, before their forward steps run."""
@@ -113,19 +156,21 @@ class BatchBuilder:
             found = mesh.world.gather(recorder.results() if mesh.reports_loss else [])
             yield list(chain.from_iterable(found))
 
+    def _inputs(
+        self, batch: MicroBatch, label_weights: np.ndarray | None, seed: str, number: int
+    ) -> ModelInputs:
+        place = f"{self._mesh.rank('data')} {number}"
+        return ModelInputs.of(batch, self._model.config.device, label_weights, seed, place)
+
     def _forward(
-        self,
-        sums: MetricSums,
-        loss_scale: float,
-        aux_scale: float,
-        seed: str,
-        number: int,
-        batch: MicroBatch,
-        hidden: Tensor | None,
+        self, step: _Step, number: int, batch: MicroBatch, hidden: Tensor | None
     ) -> Tensor:
-        model, loss, place = self._model, self._loss, f"{self._mesh.rank('data')} {number}"
-        inputs = ModelInputs.of(batch, model.rotary, loss.label_weights(batch), seed, place)
+        model, loss, sums = self._model, self._loss, step.sums
+        inputs = self._inputs(batch, loss.label_weights(batch), step.seed, number)
+        inputs.step_loads = step.loads
         output = model(hidden, inputs)
+        if sums.expert_loads and model.training:
+            sums.expert_loads.add(inputs)
         if not model.last:
             return output
         total, losses, metrics, counts = loss.reduce(batch, output)
@@ -134,10 +179,12 @@ class BatchBuilder:
         for name, value in metrics.items():
             sums.add(name, value, counts.get(name, len(batch.examples)))
         if (aux_loss := model.aux_loss(inputs)) is None:
-            return total * loss_scale
+            return total * step.loss_scale
         tokens = int(batch.copies.sum())
-        sums.add(AUX_LOSS, aux_loss * tokens, tokens)
-        return total * loss_scale + aux_loss * (model.config.aux_loss_coef * tokens * aux_scale)
+        # The micro-batches' own losses are averaged by tokens. Parts of the step's loss add up.
+        aux_loss = aux_loss * (tokens if step.loads is None else step.tokens)
+        sums.add(AUX_LOSS, aux_loss, tokens)
+        return total * step.loss_scale + aux_loss * (model.config.aux_loss_coef * step.aux_scale)
 
 
 def _take(examples: Iterator[Example], tokens: int) -> list[Example]:

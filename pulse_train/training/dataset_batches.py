@@ -41,7 +41,10 @@ class DatasetBatches:
                     coming = thread.submit(prepare, step.next, iteration + 1)
                 sources, seed = self.data.train.source_names, f"{self.config.seed} {iteration}"
                 self.builder.prepare(step.examples)
-                batch = self.builder.build(step.examples, rank_batches, sources, seed)
+                loads = None
+                if self.config.router_aux_loss_scope == "step":
+                    loads = self.builder.count_loads(rank_batches, seed)
+                batch = self.builder.build(step.examples, rank_batches, sources, seed, loads)
                 batch.position = step.next
                 yield batch
 

@@ -41,8 +41,12 @@ def evaluate_as_rank(config: EvalConfig, loss_function: LossFunction | None = No
         with world.together():
             config = with_defaults(config, source, world.device)
             assert config.seq_length is not None
-            layout = Layout(world.size, config.tensor_model_parallel_size)
-            layout.check(1, source.spec.num_heads)
+            layout = Layout(
+                world.size,
+                config.tensor_model_parallel_size,
+                expert=config.expert_model_parallel_size,
+            )
+            layout.check(source.spec.shape._replace(layers=1))
             data = load_data(config, source.tokenizer, config.seq_length, data_sources)
         once_per_host(world, source.download)
         with world.together():
@@ -54,7 +58,9 @@ def evaluate_as_rank(config: EvalConfig, loss_function: LossFunction | None = No
         world.print(*left_out_warning(data.corpora().values()), file=sys.stderr)
         mesh = Mesh(world, layout, config.sequence_parallel)
         dtype = DTYPES[config.precision]
-        model = Transformer(source.model_config(tp=mesh.tp, dtype=dtype, device=world.device))
+        model = Transformer(
+            source.model_config(tp=mesh.tp, ep=mesh.ep, dtype=dtype, device=world.device)
+        )
         table: dict[int, SideSums] = {}
         loss = choose_loss(config, data.has_token_weights, table, loss_function)
         builder = BatchBuilder(model.eval(), loss, config, mesh, _run)

@@ -13,6 +13,7 @@ from pulse_train.checkpoint.progress import Progress
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.kernels.segments import to_device
 from pulse_train.results import Score
+from pulse_train.training.expert_loads import ExpertLoads
 
 if TYPE_CHECKING:
     from pulse_train.engine.modules import ForwardStep
@@ -32,6 +33,8 @@ class MetricSums:
         self.table = torch.zeros(2, columns, dtype=torch.float64, device=device)
         #: `[2]`, the tokens and labels of a script, which are only known on the device.
         self.counts = self.table[:, -1]
+        #: Set this to have the step report how evenly its tokens are spread over the experts.
+        self.expert_loads: ExpertLoads | None = None
 
     def add_losses(self, sources: list[int], losses: Tensor, counts: list[float]) -> None:
         """Add the `losses [E]` of some examples, each to its source."""
@@ -56,6 +59,8 @@ class MetricTotals(NamedTuple):
     #: For each of the `metrics`, how many values it is the mean of.
     metric_counts: dict[str, float]
     extra: list[float]
+    #: By layer, the busiest expert's load over the mean load.
+    expert_imbalance: dict[str, float]
 
 
 @dataclass
@@ -82,9 +87,12 @@ class GlobalBatch:
         """Sum the metrics, and each rank's `extra` numbers, in one collective."""
         sums = self.metric_sums
         table = sums.table if mesh.reports_loss else torch.zeros_like(sums.table)
-        packed = torch.cat([table.flatten(), table.new_tensor(extra)])
-        dist.all_reduce(packed)
-        *columns, (tokens, labels) = packed[: table.numel()].view(2, -1).T.tolist()
+        parts = [table.flatten(), table.new_tensor(extra)]
+        if loads := sums.expert_loads:
+            parts.append(loads.table.flatten())
+        dist.all_reduce(packed := torch.cat(parts))
+        table, extras, *total_loads = packed.cpu().split(list(map(len, parts)))
+        *columns, (tokens, labels) = table.view(2, -1).T.tolist()
         self.tokens += int(tokens)
         self.computed_tokens += int(tokens)
         self.supervised_tokens += int(labels)
@@ -95,7 +103,8 @@ class GlobalBatch:
             _means(sums.sources, losses),
             _means(sums.metrics, metrics),
             {name: count for name, (_, count) in zip(sums.metrics, metrics, strict=True) if count},
-            packed[table.numel() :].tolist(),
+            extras.tolist(),
+            loads.imbalance(*total_loads) if loads else {},
         )
 
 

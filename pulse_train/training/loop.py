@@ -97,6 +97,8 @@ def _step(
         metrics["loss_scale"] = scale
     if len(batch.metric_sums.sources) > 1:
         metrics["source_loss"] = totals.source_losses
+    if totals.expert_imbalance:
+        metrics["expert_imbalance"] = totals.expert_imbalance
     return metrics, [stop for stop in StopReason if totals.extra[stop]]
 
 

@@ -21,7 +21,9 @@ from pulse_train.engine.settings import check_settings, choose_zero_stage, deeps
 from pulse_train.engine.user_config import adopt, read_user_config
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.kernels.choice import choose_kernels
+from pulse_train.kernels.recurrent.choice import choose_recurrent
 from pulse_train.model.config import DTYPES, ModelConfig
+from pulse_train.model.spec import ModelSpec
 from pulse_train.model.transformer import Transformer
 from pulse_train.reporting.trackers.tracker import chosen_services
 from pulse_train.training.defaults import with_defaults
@@ -67,12 +69,14 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
             user = read_user_config(config.deepspeed_config)
             config = with_defaults(adopt(config, user, data_ranks), source, world.device)
             config, notes = choose_zero_stage(defaults.apply(config, user, source), data_ranks)
-            layout = Layout(world.size, *sizes, config.zero_stage or 0)
-            layout.check(spec.num_layers, spec.num_heads)
+            layout = Layout(
+                world.size, *sizes, config.zero_stage or 0, config.expert_model_parallel_size
+            )
+            layout.check(spec.shape)
             settings = deepspeed_settings(config, user, layout.data, world.device)
             optimizer_class(config)
-            mine = choose_kernels(world.device, DTYPES[config.precision])
-        in_use = sorted(set(world.gather((mine.name, mine.remark))))
+            mine = _kernels(spec, world.device, DTYPES[config.precision])
+        in_use = sorted(set(world.gather(mine)))
         notes += [f"kernels: {remark}" for _, remark in in_use]
         kernels = " and ".join(dict(in_use))
         mesh = Mesh(world, layout, config.sequence_parallel)
@@ -82,14 +86,16 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
         if getattr(spec.hf_config, "attention_dropout", 0) and not config.attention_dropout:
             notes.append("The config's attention_dropout is not applied; --attention-dropout is.")
         where = torch.cuda.get_device_name() if world.device.type == "cuda" else "the CPU"
+        experts = f"; experts divided among {layout.expert}" * (layout.expert > 1)
         world.print(
             f"{spec.model_type} in {config.precision} on {where}; processes: {world.size} = "
-            f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}; "
-            f"ZeRO {layout.zero}"
+            f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}"
+            f"{experts}; ZeRO {layout.zero}"
         )
         world.print(*folders.notes, *notes)
         model_config = source.model_config(
             tp=mesh.tp,
+            ep=mesh.ep,
             dtype=DTYPES[config.precision],
             device=world.device,
             attention_dropout=config.attention_dropout,
@@ -105,6 +111,16 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
         exact = deterministic_kernels() if config.deterministic_mode else nullcontext()
         with _explaining_memory(config), exact:
             yield setup
+
+
+def _kernels(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    """The name of the kernels that this rank uses, and a remark on them for the user."""
+    kernels = choose_kernels(device, dtype)
+    if not spec.recurrent:
+        return kernels.name, kernels.remark
+    recurrent = choose_recurrent(device, dtype)
+    remark = f"{kernels.remark}; for the recurrent layers, {recurrent.remark}"
+    return f"{kernels.name} with {recurrent.name}", remark
 
 
 def _check_method(config: TrainConfig, source: ModelSource) -> None:

@@ -155,7 +155,7 @@ def test_rotary_angles_stay_fp32_after_a_bf16_engine_has_started(tiny, tmp_path,
 
     def look(model, _):
         assert next(model.parameters()).dtype == torch.bfloat16
-        return model.rotary(positions)
+        return model.config.spec.rotary(0)(positions)
 
     (ours,) = on_ranks(1, started, settings, look)
     theirs = reference_model(folder, torch.float32).model.rotary_emb(
