@@ -8,13 +8,24 @@ from pulse_train.kernels.segments import Segments
 
 
 class TreeAttention(Segments):
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Attend `q [T, heads, D]` to `k`, `v` `[T, kv_heads, D]`. Returns `[T, heads, D]`.
 
-        With a `window`, a token sees only that many tokens, itself included.
+        With a `window`, a token sees only that many tokens, itself included. `sinks [heads]` are
+        logits that join each softmax as they are, and have no value.
         """
         if window is not None and window >= self.longest:
             window = None
+        if sinks is not None:
+            sinks = sinks.float()
         if dropout:
-            return reference.attend(q, k, v, self, window, dropout)
-        return kernels_for(q).attend(q, k, v, self, window)
+            return reference.attend(q, k, v, self, window, sinks, dropout)
+        return kernels_for(q).attend(q, k, v, self, window, sinks)

@@ -37,12 +37,14 @@ class _Inputs:
 
 def _attention(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
     results = []
-    for parents, window in (([-1] * 5, 9), ([-1, 0, 1, 0, -1], None), ([-1, 0, 1, 0, -1], 30)):
+    tree, sinks = [-1, 0, 1, 0, -1], (new.fp32(4) + 2).requires_grad_()
+    for parents, window, learned in (([-1] * 5, 9, None), (tree, None, None), (tree, 30, sinks)):
         segments = Segments([0, 21, 26, 60, 61, 70], parents, new.device)
         q, k, v = (new(70, heads, 32).requires_grad_() for heads in (4, 2, 2))
         with torch.enable_grad():
-            output = kernels.attend(q, k, v, segments, window)
-        results += [output, *torch.autograd.grad(output, (q, k, v), new(70, 4, 32))]
+            output = kernels.attend(q, k, v, segments, window, learned)
+        inputs = (q, k, v) if learned is None else (q, k, v, learned)
+        results += [output, *torch.autograd.grad(output, inputs, new(70, 4, 32))]
     return results
 
 

@@ -25,6 +25,7 @@ TILE = {"cpu": 2048, "cuda": 1 << 30}
 KEPT_CHUNKS = 2
 #: Tensor cores are several times slower if the row length is not a multiple of this.
 _ALIGNED = 64
+_TANH_BACKWARD = torch.ops.aten.tanh_backward.grad_input
 
 
 class Targets(NamedTuple):
@@ -33,6 +34,8 @@ class Targets(NamedTuple):
     #: The size of the whole vocabulary. All ranks compute the same chunk size from it.
     vocabulary: int
     tp: TensorParallel
+    #: If set, each logit becomes `softcap * tanh(logit / softcap)`.
+    softcap: float | None = None
 
 
 def summed_loss(
@@ -99,6 +102,8 @@ class _Softmax(NamedTuple):
 
     #: For each tile, what `softmax_sums` has left of its logits.
     saved: list[Tensor]
+    #: For each tile, the soft cap's `tanh`. Empty without a cap.
+    squashed: list[Tensor]
     #: Both `[tiles, rows]`: each tile's largest logit, and `exp` of that less the largest of all.
     peaks: Tensor
     shifts: Tensor
@@ -112,7 +117,9 @@ class _Head:
     def __init__(self, hidden: Tensor, weight: Tensor, targets: Targets) -> None:
         self._hidden, self._weight, self._targets = hidden, weight, targets
         self._kernels, labels = kernels_for(hidden), len(hidden)
-        rows = max(CHUNK[hidden.device.type] * targets.tp.size // targets.vocabulary, 1)
+        # A soft cap keeps a second value for each logit.
+        logits = CHUNK[hidden.device.type] // (2 if targets.softcap else 1)
+        rows = max(logits * targets.tp.size // targets.vocabulary, 1)
         count = -(-labels // rows)
         self.chunks = [slice(n * labels // count, (n + 1) * labels // count) for n in range(count)]
         self._tiles = _tiles(len(weight), TILE[hidden.device.type])
@@ -122,11 +129,14 @@ class _Head:
     def softmax(self, number: int, keep: bool) -> _Softmax:
         """Compute a chunk's losses. Unless `keep`, each tile's logits are freed at once."""
         at, tp, sums, saved = self.chunks[number], self._targets.tp, [], []
+        cap, squashed = self._targets.softcap, []
         for tile in self._tiles:
-            tile_sums, logits = self._kernels.softmax_sums(
-                matmul(self._hidden[at], self._weight[tile].T),
-                self._targets.labels[at] - tile.start,
-            )
+            logits = matmul(self._hidden[at], self._weight[tile].T)
+            if cap:
+                squashed += [logits.div_(cap).tanh_()] * keep
+                logits = logits * cap
+            labels = self._targets.labels[at] - tile.start
+            tile_sums, logits = self._kernels.softmax_sums(logits, labels)
             sums.append(tile_sums)
             saved += [logits] * keep
         peaks, totals, picks = torch.stack(sums, 1)
@@ -134,7 +144,7 @@ class _Head:
         shifts = (peaks - peak).exp_()
         total, picked = tp.all_reduce(torch.stack([(shifts * totals).sum(0), picks.sum(0)]))
         self.losses[at] = total.log() + (peak - picked)
-        return _Softmax(saved, peaks, shifts, total)
+        return _Softmax(saved, squashed, peaks, shifts, total)
 
     def gradients(
         self, scales: Tensor, train_weight: bool, kept: dict[int, _Softmax]
@@ -149,12 +159,13 @@ class _Head:
 
         def add(at: slice, softmax: _Softmax) -> None:
             factors = softmax.shifts * scales[at] / softmax.total
-            for tile, logits, peaks, factor in zip(
-                self._tiles, softmax.saved, softmax.peaks, factors, strict=True
-            ):
+            for n, tile in enumerate(self._tiles):
+                logits, peaks, factor = softmax.saved[n], softmax.peaks[n], factors[n]
                 labels = self._targets.labels[at] - tile.start
                 gradient = kernels.softmax_gradient(logits, labels, peaks, factor, scales[at])
                 gradient = gradient.to(hidden.dtype)
+                if softmax.squashed:
+                    _TANH_BACKWARD(gradient, softmax.squashed[n], grad_input=gradient)
                 kernels.add_product(grad_hidden[at], gradient, weight[tile])
                 if grad_weight is not None:
                     kernels.add_product(grad_weight[tile], gradient.T, hidden[at])

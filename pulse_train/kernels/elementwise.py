@@ -10,7 +10,10 @@ from pulse_train.kernels.main_grad import main_grad_of
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalize the last dimension of `hidden`, which is `[T, H]` or `[T, heads, D]`."""
+    """Normalize the last dimension of `hidden`, which is `[T, H]` or `[T, heads, D]`.
+
+    The result has `hidden`'s dtype. `weight` has that too, or is fp32.
+    """
     return _RMSNorm.apply(hidden, None, weight, eps)
 
 
@@ -45,7 +48,10 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply the rotary embedding to `heads [T, heads, D]`. `cos`, `sin`: fp32 `[T, 1, D / 2]`."""
+    """Apply the rotary embedding to `heads [T, heads, D]`. `cos`, `sin`: fp32 `[T, 1, R / 2]`.
+
+    The first `R` of a head's `D` values rotate, and the others pass unchanged.
+    """
     return _Rotate.apply(heads, cos, sin)
 
 
@@ -55,10 +61,14 @@ def split_and_rotate(qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor) -> tu
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int, out: Tensor | None) -> Tensor:
+    out = heads.new_empty(heads.shape) if out is None else out
+    if (width := 2 * cos.shape[2]) < heads.shape[2]:
+        out[..., :width] = _rotate(heads[..., :width], cos, sin, direction, None)
+        out[..., width:] = heads[..., width:]
+        return out
     # Queries and keys are column slices of one matmul's output. The kernel needs no copy of them.
     if heads.stride()[1:] != (heads.shape[2], 1):
         heads = heads.contiguous()
-    out = heads.new_empty(heads.shape) if out is None else out
     return kernels_for(heads).rotate(heads, cos.contiguous(), sin.contiguous(), direction, out)
 
 

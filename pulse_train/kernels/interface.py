@@ -8,7 +8,6 @@ from torch import Tensor
 
 from pulse_train.kernels import reference
 from pulse_train.kernels.quantized import QuantizedLayout
-from pulse_train.kernels.segments import Segments
 
 
 class Kernels(NamedTuple):
@@ -19,7 +18,7 @@ class Kernels(NamedTuple):
     #: For the user: which kernels these are, and why.
     remark: str = "torch's"
 
-    attend: Callable[[Tensor, Tensor, Tensor, Segments, int | None], Tensor] = reference.attend
+    attend: Callable[..., Tensor] = reference.attend
     rms_norm: Callable[..., tuple[Tensor, Tensor, Tensor]] = reference.rms_norm
     rms_norm_backward: Callable[..., tuple[Tensor, Tensor | None]] = reference.rms_norm_backward
     rotate: Callable[[Tensor, Tensor, Tensor, int, Tensor], Tensor] = reference.rotate

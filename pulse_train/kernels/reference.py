@@ -14,12 +14,25 @@ from pulse_train.kernels.segments import Segments, visible
 
 #: cuDNN is left out. Torch prefers it on an H100, but it builds a plan for every new length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+#: The fused kernels need a head size that is a multiple of this.
+_SINK_COLUMNS = 8
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, dropout: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    window: int | None,
+    sinks: Tensor | None,
+    dropout: float = 0.0,
 ) -> Tensor:
-    """Attend `q [T, heads, D]` to `k`, `v` `[T, kv_heads, D]`. Returns `[T, heads, D]`."""
+    """Attend `q [T, heads, D]` to `k`, `v` `[T, kv_heads, D]`. Returns `[T, heads, D]`.
+
+    The fp32 `sinks [heads]` are logits that join each softmax and have no value.
+    """
+
+    scale = q.shape[2] ** -0.5
 
     def attend_to_path(query: Tensor, *path: Tensor) -> Tensor:
         group = query.shape[1] // k.shape[1]
@@ -27,12 +40,18 @@ def attend(
         mask = None
         if len(path) > 1 or window is not None:
             mask = visible(len(query), len(keys), len(keys) - len(query), window, query.device)
-        query, keys, values = (rows.transpose(0, 1)[None] for rows in (query, keys, values))
-        with sdpa_kernel(_BACKENDS):
-            output = F.scaled_dot_product_attention(
-                query, keys, values, mask, dropout, mask is None
-            )
-        return output[0].transpose(0, 1)
+        if sinks is None:
+            return _sdpa(query, keys, values, mask, dropout, scale)
+        # The sink becomes a first token, whose logit comes from extra columns of q and k. As an
+        # attention bias it would need a mask for each head.
+        count, width = len(query), query.shape[2]
+        query = F.pad(query, (0, _SINK_COLUMNS, 0, 0, int(mask is None), 0), value=1)
+        keys, values = (F.pad(rows, (0, _SINK_COLUMNS, 0, 0, 1, 0)) for rows in (keys, values))
+        logits = sinks / scale
+        keys[0, :, width] = rounded = logits.to(keys.dtype)
+        keys[0, :, width + 1] = (logits - rounded).detach()
+        mask = mask if mask is None else F.pad(mask, (1, 0), value=True)
+        return _sdpa(query, keys, values, mask, dropout, scale)[-count:, :, :width]
 
     lengths, keys_values = list(map(len, segments.rows)), torch.cat([k, v], 1)
     if max(segments.parents) >= 0:
@@ -47,6 +66,16 @@ def attend(
         else:
             outputs.append(attend_to_path(query, *path))
     return torch.cat(outputs)
+
+
+def _sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float
+) -> Tensor:
+    """Attend within one sequence, with tokens first. Without a `mask`, attention is causal."""
+    q, k, v = (rows.transpose(0, 1)[None] for rows in (q, k, v))
+    with sdpa_kernel(_BACKENDS):
+        output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale)
+    return output[0].transpose(0, 1)
 
 
 def rms_norm(

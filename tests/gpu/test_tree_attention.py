@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -15,7 +16,7 @@ from pulse_train.kernels.attention import TreeAttention
 from pulse_train.kernels.segments import Segments
 from tests.gpu.device import DEVICE, REAL
 from tests.gpu.test_triton import assert_agree
-from tests.kernels.test_cpu import random_forest, sight_of
+from tests.kernels.test_cpu import random_forest, sight_of, textbook_attention
 from tests.model.test_transformer import assert_equals_transformers
 from tests.support.models import as_examples, make_model, random_samples
 
@@ -24,13 +25,8 @@ pytestmark = pytest.mark.gpu
 
 def pair(edges, parents, window):
     tree, seen = TreeAttention(edges, parents, DEVICE), sight_of(edges, parents, window).to(DEVICE)
-
-    def textbook(q, k, v):
-        k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
-        return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
-
-    return lambda q, k, v: tree.attend(q, k, v, window, 0.0), textbook
+    textbook = partial(textbook_attention, seen)
+    return lambda q, k, v, *sinks: tree.attend(q, k, v, window, 0.0, *sinks), textbook
 
 
 def heads(tokens, dtype, width=32):
@@ -51,6 +47,16 @@ def test_a_random_forest(seed):
     assert_agree(
         *pair(edges, parents, window), *heads(edges[-1], dtype, [32, 24, 128, 12][seed % 4])
     )
+
+
+@pytest.mark.parametrize(
+    ("parents", "window", "width"),
+    [([-1, -1, -1], 9, 32), ([-1, 0, 0], None, 256), ([-1, 0, 0], 30, 32), ([-1, 0, 0], 30, 512)],
+)
+def test_sinks_and_wide_heads(parents, window, width):
+    sinks = torch.tensor([-1.5, 0.25, 2, 4.5], dtype=torch.bfloat16, device=DEVICE)
+    inputs = heads(60, torch.bfloat16, width)
+    assert_agree(*pair([0, 21, 26, 60], parents, window), *inputs, sinks)
 
 
 @pytest.mark.parametrize("window", [None, 40])

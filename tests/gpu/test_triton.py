@@ -77,6 +77,15 @@ def test_the_norm_of_heads_that_are_columns_of_a_product(new):
     )
 
 
+def test_the_norm_with_an_fp32_weight_keeps_the_inputs_dtype(new):
+    def ours(hidden, weight):
+        normed = rms_norm(hidden, weight.float() + 1, 0.01)
+        assert normed.dtype == hidden.dtype
+        return normed
+
+    assert_agree(ours, lambda hidden, w: textbook_norm(hidden, w + 1), new(9, 70), new(70))
+
+
 def test_the_norm_with_a_frozen_weight_and_a_sum_that_nothing_reads(new):
     weight = new(70)
     assert_agree(
@@ -94,15 +103,17 @@ def test_swiglu(new, rows, width):
     assert_agree(swiglu, lambda both: F.silu(both[:, :width]) * both[:, width:], gate_up)
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(1, 12), (50, 12), (21, 128)])
-def test_rotary(new, tokens, width):
-    angles = 7 * new(tokens, 1, width // 2).float()
+@pytest.mark.parametrize(
+    ("tokens", "width", "rotated"), [(1, 12, 12), (50, 12, 12), (21, 128, 128), (9, 32, 8)]
+)
+def test_rotary(new, tokens, width, rotated):
+    angles = 7 * new(tokens, 1, rotated // 2).float()
     cos, sin = angles.cos(), angles.sin()
 
     def turned(heads):
-        first, second = heads.chunk(2, -1)
+        first, second = heads[..., :rotated].chunk(2, -1)
         both = [first * cos - second * sin, second * cos + first * sin]
-        return torch.cat(both, -1).to(heads.dtype)
+        return torch.cat([*both, heads[..., rotated:]], -1).to(heads.dtype)
 
     qkv = new(tokens, 7, width)
     assert_agree(lambda t: rotate(t[:, 1:4], cos, sin), lambda t: turned(t[:, 1:4]), qkv)
@@ -113,16 +124,19 @@ def test_rotary(new, tokens, width):
     )
 
 
-@pytest.mark.parametrize(("count", "vocabulary"), [(1, 37), (23, 9001)])
-def test_the_loss_head(new, monkeypatch, count, vocabulary):
+@pytest.mark.parametrize(
+    ("count", "vocabulary", "cap"), [(1, 37, None), (23, 9001, None), (23, 137, 2.0)]
+)
+def test_the_loss_head(new, monkeypatch, count, vocabulary, cap):
     monkeypatch.setitem(cross_entropy.CHUNK, DEVICE.type, 9 * vocabulary)
     monkeypatch.setitem(cross_entropy.TILE, DEVICE.type, cross_entropy.TILE["cuda"])
     labels = torch.linspace(vocabulary - 1, 0, count, device=DEVICE).long()
     counts = torch.arange(count, device=DEVICE) % 3 + 1.0
-    targets = cross_entropy.Targets(labels, vocabulary, TensorParallel())
+    targets = cross_entropy.Targets(labels, vocabulary, TensorParallel(), cap)
 
     def textbook(hidden, weight):
         logits = hidden @ weight.T
+        logits = cap * torch.tanh(logits / cap) if cap else logits
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.cross_entropy(wide, labels, reduction="none")
 

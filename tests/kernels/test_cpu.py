@@ -1,10 +1,13 @@
 """Each set of CPU kernels against the textbook's formulas in fp64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from pulse_train.kernels import reference
 from pulse_train.kernels.attention import TreeAttention
 from pulse_train.kernels.elementwise import rotate, swiglu
 
@@ -54,16 +57,19 @@ def sight_of(edges, parents, window):
     return seen
 
 
+def textbook_attention(seen, q, k, v, sinks=None):
+    k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
+
+
 def attention_pair(edges, parents, window=None):
     segments = TreeAttention(edges, parents, torch.device("cpu"))
-
-    def textbook(q, k, v):
-        k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-        scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
-        weights = scores.masked_fill(~sight_of(edges, parents, window), -torch.inf).softmax(-1)
-        return torch.einsum("hqk,khd->qhd", weights, v)
-
-    return lambda q, k, v: segments.attend(q, k, v, window, 0.0), textbook
+    textbook = partial(textbook_attention, sight_of(edges, parents, window))
+    return lambda q, k, v, *sinks: segments.attend(q, k, v, window, 0.0, *sinks), textbook
 
 
 def heads(tokens, group=3, kv_heads=3, width=64):
@@ -78,9 +84,27 @@ def test_attention_over_a_random_forest(seed):
     edges, parents = random_forest(random)
     window = [None, None, 1, 3, 64, 100][random.integers(6)]
     group, kv_heads = int(random.choice([1, 2, 3, 7])), int(random.integers(1, 4))
-    width = [8, 12, 16, 64, 80, 100, 128, 256, 272][seed % 9]
+    width = [8, 12, 16, 64, 80, 100, 128, 256, 512][seed % 9]
     torch.set_num_threads(int(random.integers(1, 6)))
-    assert_agree(*attention_pair(edges, parents, window), *heads(edges[-1], group, kv_heads, width))
+    inputs, gradient = heads(edges[-1], group, kv_heads, width)
+    sinks = [3 * torch.randn(group * kv_heads)] * (seed % 2)
+    assert_agree(*attention_pair(edges, parents, window), inputs + sinks, gradient)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_sinks_from_negligible_to_overwhelming(window):
+    tree, (inputs, gradient) = ([0, 9, 30, 31, 40], [-1, 0, 0, -1]), heads(40, 2, 2, 12)
+    inputs.append(torch.tensor([-200.0, 0, 2, 200]))
+    (ours, textbook), segments = (
+        attention_pair(*tree, window),
+        TreeAttention(*tree, gradient.device),
+    )
+
+    def plain(q, k, v, sinks):
+        return reference.attend(q, k, v, segments, window, sinks)
+
+    assert_agree(ours, textbook, inputs, gradient)
+    assert_agree(plain, textbook, inputs, gradient)
 
 
 def test_the_chosen_kernels_are_the_ones_that_run(kernels):
@@ -165,13 +189,17 @@ def test_swiglu_keeps_nan():
     assert swiglu(torch.tensor([[torch.nan] * 16 + [1.0] * 16])).isnan().all()
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(1, 2), (9, 12), (400, 64)])
-def test_rotary_on_some_columns_of_a_product(tokens, width):
-    angles = 7 * torch.randn(width // 2, 1, tokens).transpose(0, 2)
+@pytest.mark.parametrize(
+    ("tokens", "width", "rotated"), [(1, 2, 2), (9, 12, 12), (400, 64, 64), (9, 16, 4)]
+)
+def test_rotary_on_some_columns_of_a_product(tokens, width, rotated):
+    angles = 7 * torch.randn(rotated // 2, 1, tokens).transpose(0, 2)
 
     def textbook(qkv):
-        turned = torch.complex(*qkv[:, 2:5].chunk(2, -1)) * torch.exp(1j * angles.double())
-        return torch.cat([turned.real, turned.imag], -1)
+        turned = torch.complex(*qkv[:, 2:5, :rotated].chunk(2, -1)) * torch.exp(
+            1j * angles.double()
+        )
+        return torch.cat([turned.real, turned.imag, qkv[:, 2:5, rotated:]], -1)
 
     def ours(qkv):
         return rotate(qkv[:, 2:5], angles.cos(), angles.sin())

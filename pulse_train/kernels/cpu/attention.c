@@ -25,6 +25,7 @@ typedef struct {
     const float *q, *k, *v; /* [tokens][heads][width], a multiple of LANES wide */
     float *output;          /* as q */
     float *log_sums;        /* [tiles][kv_heads][ROWS], to base 2 */
+    const float *sinks;     /* [heads] or NULL: a logit that joins each softmax, with no value */
     float *scratch;         /* [threads][7][ROWS][width] */
     const int64_t *paths;   /* from `Tile.path` on, the token at each position */
     const Tile *tiles;
@@ -57,6 +58,11 @@ static Queries queries_of(const Job *job, Tile tile, int64_t head) {
     rows.first_key = rows.positions[0] + 1 - least(job->window, rows.positions[0] + 1);
     rows.last_key = position + 1;
     return rows;
+}
+
+/* The sink of the head that a row belongs to, to base 2. */
+static float sink_of(const Job *job, const Queries *rows, int row) {
+    return LOG2_E * job->sinks[rows->offsets[row] / job->width % (job->kv_heads * job->group)];
 }
 
 INLINE void product_block(float *c, int64_t c_step, const float *a, int64_t a_row, int64_t a_column,
@@ -162,6 +168,8 @@ static void forward_tile(const Job *job, int64_t tile, int64_t head) {
     memset(mixed, 0, width * ROWS * sizeof(float));
     /* Finite, so that a block in which a query sees nothing gives it zeros and not NaN. */
     for (int row = 0; row < ROWS; row++) peaks[row] = -0x1p127f, sums[row] = 0;
+    if (job->sinks)
+        for (int row = 0; row < ROWS; row++) peaks[row] = sink_of(job, &rows, row), sums[row] = 1;
 
     for (int64_t first = rows.first_key; first < rows.last_key; first += KEYS) {
         int64_t count = score_block(job, &rows, head, first, q, k, v, scores);
@@ -203,7 +211,7 @@ static void add_block(float *totals, const float *block, const int64_t *tokens, 
 }
 
 static void backward_tile(const Job *job, int64_t tile, int64_t head, const float *gradient,
-                          float *for_q, float *for_k, float *for_v) {
+                          float *for_q, float *for_k, float *for_v, float *for_sinks) {
     float *q = scratch(job, 0), *k = scratch(job, 1), *v = scratch(job, 2), *g = scratch(job, 3);
     float *q_columns = scratch(job, 4), *g_columns = scratch(job, 5), *total = scratch(job, 6);
     float weights[KEYS * ROWS] ALIGNED, slopes[KEYS * ROWS] ALIGNED, means[ROWS] ALIGNED;
@@ -221,6 +229,9 @@ static void backward_tile(const Job *job, int64_t tile, int64_t head, const floa
         for (int64_t d = 0; d < width; d += LANES)
             sum += AT(g + row * width + d) * AT(job->output + rows.offsets[row] + d);
         for (int lane = 0; lane < LANES; lane++) means[row] += sum[lane];
+        if (job->sinks)
+            for_sinks[rows.offsets[row] / width] =
+                -means[row] * exp2f(sink_of(job, &rows, row) - log_sums[row]);
     }
     memset(total, 0, width * ROWS * sizeof(float));
 
@@ -246,9 +257,9 @@ static void backward_tile(const Job *job, int64_t tile, int64_t head, const floa
 }
 
 /* `for_kv` is [parts][2][kv_heads][tokens][width]. Each part sums over its own tiles, in their
- * order, so the result does not depend on which thread takes what. */
+ * order, so the result does not depend on which thread takes what. `for_sinks` is [tokens][heads]. */
 void attention_backward(const Job *job, const float *gradient, float *for_q, float *for_kv,
-                        int64_t parts) {
+                        float *for_sinks, int64_t parts) {
     int64_t size = job->tokens * job->width;
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(job->threads)
     for (int64_t part = 0; part < parts; part++)
@@ -258,6 +269,6 @@ void attention_backward(const Job *job, const float *gradient, float *for_q, flo
             memset(for_k, 0, size * sizeof(float));
             memset(for_v, 0, size * sizeof(float));
             for (int64_t tile = part; tile < job->tile_count; tile += parts)
-                backward_tile(job, tile, head, gradient, for_q, for_k, for_v);
+                backward_tile(job, tile, head, gradient, for_q, for_k, for_v, for_sinks);
         }
 }

@@ -43,30 +43,35 @@ def _tiling(segments: Segments, group: int) -> Tiling:
 class _Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("q", "k", "v", "output", "log_sums")),
-        *((name, ctypes.c_void_p) for name in ("scratch", "paths", "tiles")),
+        *((name, ctypes.c_void_p) for name in ("sinks", "scratch", "paths", "tiles")),
         *((name, ctypes.c_int64) for name in ("tile_count", "tokens", "kv_heads", "group")),
         *((name, ctypes.c_int64) for name in ("width", "window", "threads")),
         ("scale", ctypes.c_float),
     )
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, sinks: Tensor | None
+) -> Tensor:
     tokens, heads, width = q.shape
     tiling = segments.planned(_tiling, heads // k.shape[1])
     # With wrong shapes, the C kernel would read out of bounds and raise no error.
     assert tokens == tiling.tokens and k.shape == v.shape == (tokens, heads / tiling.group, width)
+    assert sinks is None or (sinks.shape, sinks.dtype) == ((heads,), torch.float32)
+    sinks = sinks if sinks is None else sinks.contiguous()
     padding = -width % LANES
     q, k, v = ((F.pad(t, (0, padding)) if padding else t).contiguous() for t in (q, k, v))
-    output = _Attention.apply(q, k, v, tiling, window or segments.longest, width**-0.5)
+    output = _Attention.apply(q, k, v, sinks, tiling, window or segments.longest, width**-0.5)
     return output[..., :width] if padding else output
 
 
 def _run(
-    name: str, tensors: tuple[Tensor, ...], tiling: Tiling, window: int, scale: float, *extra: Any
+    name: str, tensors: tuple[Any, ...], tiling: Tiling, window: int, scale: float, *extra: Any
 ) -> None:
     (tokens, kv_heads, width), threads = tensors[1].shape, torch.get_num_threads()
     scratch = tensors[0].new_empty(threads, 7, ROWS, width)
-    pointers = (tensor.data_ptr() for tensor in (*tensors, scratch, tiling.paths, tiling.tiles))
+    tensors += scratch, tiling.paths, tiling.tiles
+    pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
     sizes = len(tiling.tiles), tokens, kv_heads, tiling.group, width
     call(name, _Arguments(*pointers, *sizes, window, threads, scale), *extra)
 
@@ -74,12 +79,19 @@ def _run(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, window: int, scale: float
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        tiling: Tiling,
+        window: int,
+        scale: float,
     ) -> Tensor:
         output, log_sums = q.new_empty(q.shape), q.new_empty(len(tiling.tiles), k.shape[1], ROWS)
         ctx.settings = tiling, window, scale
-        _run("attention_forward", (q, k, v, output, log_sums), *ctx.settings)
-        ctx.save_for_backward(q, k, v, output, log_sums)
+        _run("attention_forward", (q, k, v, output, log_sums, sinks), *ctx.settings)
+        ctx.save_for_backward(q, k, v, output, log_sums, sinks)
         return output
 
     @staticmethod
@@ -90,6 +102,8 @@ class _Attention(torch.autograd.Function):
         parts = min(threads // math.gcd(threads, kv_heads), -(-4 * threads // kv_heads), _MAX_PARTS)
         grad_q = gradient.new_empty(gradient.shape)
         grad_kv = gradient.new_empty(parts, 2, kv_heads, tokens, width)
-        extra = gradient.contiguous(), grad_q, grad_kv, parts
+        for_sinks = gradient.new_empty(gradient.shape[:2])
+        extra = gradient.contiguous(), grad_q, grad_kv, for_sinks, parts
         _run("attention_backward", tensors, *ctx.settings, *extra)
-        return grad_q, *grad_kv.sum(0).transpose(1, 2), None, None, None
+        grad_sinks = for_sinks.sum(0) if ctx.needs_input_grad[3] else None
+        return grad_q, *grad_kv.sum(0).transpose(1, 2), grad_sinks, None, None, None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pulse_train.kernels.segments import Segments, visible
+from pulse_train.kernels.sinks import merge_sinks, sinks_gradient
 
 #: Queries in one call where a sliding window needs a mask.
 _BAND = 512
@@ -23,8 +24,10 @@ class Span(NamedTuple):
     lead: int | None = None
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
-    return _SpanAttention.apply(q, k, v, segments.planned(_spans, window), window)
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    return _SpanAttention.apply(q, k, v, sinks, segments.planned(_spans, window), window)
 
 
 def _spans(segments: Segments, window: int | None) -> list[Span]:
@@ -92,7 +95,13 @@ class _SpanAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: list[Span], window: int | None
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        spans: list[Span],
+        window: int | None,
     ) -> Tensor:
         output = q.new_empty(q.shape)
         log_sums = q.new_empty(q.shape[:2], dtype=torch.float32)
@@ -110,13 +119,15 @@ class _SpanAttention(torch.autograd.Function):
                     part, (log_sum - log_sums[rows]).sigmoid_()[..., None].to(q.dtype)
                 )
                 log_sums[rows] = torch.logaddexp(log_sums[rows], log_sum)
-        ctx.save_for_backward(q, k, v, output, log_sums)
+        if sinks is not None:
+            merge_sinks(output, log_sums, sinks)
+        ctx.save_for_backward(q, k, v, output, log_sums, sinks)
         ctx.spans, ctx.window = spans, window
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        q, k, v, output, log_sums = ctx.saved_tensors
+        q, k, v, output, log_sums, sinks = ctx.saved_tensors
         # Each thread gets whole key-value heads. If they do not divide evenly, repeat the heads.
         copies = q.shape[1] // k.shape[1] if k.shape[1] % torch.get_num_threads() else 1
         k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
@@ -130,4 +141,5 @@ class _SpanAttention(torch.autograd.Function):
             for total, at, part in zip(totals, (rows, keys, keys), parts, strict=True):
                 total[at] += _tokens_first(part)
         totals[1:] = (total.unflatten(1, (-1, copies)).sum(2) for total in totals[1:])
-        return *(total.to(q.dtype) for total in totals), None, None
+        grad_sinks = None if sinks is None else sinks_gradient(gradient, output, log_sums, sinks)
+        return *(total.to(q.dtype) for total in totals), grad_sinks, None, None

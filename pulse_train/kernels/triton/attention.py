@@ -14,40 +14,50 @@ from torch import Tensor
 
 from pulse_train.kernels import reference
 from pulse_train.kernels.segments import Segments
+from pulse_train.kernels.sinks import sinks_gradient
 from pulse_train.kernels.triton.flash_calls import FlashCall, Rows, flash_calls
 
 #: The number of values that one Triton program merges.
 _VALUES = 2048
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, sinks: Tensor | None
+) -> Tensor:
     if q.shape[-1] % 8 or q.shape[-1] > 256:
         # The flash kernel does not support this head size.
-        return reference.attend(q, k, v, segments, window)
-    return _Attention.apply(q, k, v, segments.planned(flash_calls, window))
+        return reference.attend(q, k, v, segments, window, sinks)
+    return _Attention.apply(q, k, v, sinks, segments.planned(flash_calls, window))
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[FlashCall]) -> Tensor:
-        if len(calls) == 1:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, calls: list[FlashCall]
+    ) -> Tensor:
+        if len(calls) == 1 and sinks is None:
             output, log_sums, *ctx.random_state = _flash(calls[0], q, k, v)
         else:
             merged = q.new_zeros(q.shape, dtype=torch.float32)
             log_sums = merged.new_full((q.shape[1], len(q)), -torch.inf)
+            if sinks is not None:
+                # A sink is like an earlier call whose output was zero.
+                log_sums.copy_(sinks[:, None])
             for call in calls:
                 part, part_log_sums, *ctx.random_state = _flash(call, q, k, v)
                 merge(merged, log_sums, call.queries, part, part_log_sums)
             output = merged.to(q.dtype)
-        ctx.save_for_backward(q, k, v, output, log_sums)
+        ctx.save_for_backward(q, k, v, output, log_sums, sinks)
         ctx.calls = calls
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        saved, calls = ctx.saved_tensors, ctx.calls
+        (*saved, sinks), calls, grad_sinks = ctx.saved_tensors, ctx.calls, None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = sinks_gradient(gradient, saved[3], saved[4].T, sinks)
         if len(calls) == 1:
-            return *_flash_backward(calls[0], ctx.random_state, gradient, *saved), None
+            return *_flash_backward(calls[0], ctx.random_state, gradient, *saved), grad_sinks, None
         totals = [t.new_zeros(t.shape, dtype=torch.float32) for t in saved[:3]]
         for call in calls:
             parts = _flash_backward(call, ctx.random_state, gradient, *saved)
@@ -57,7 +67,7 @@ class _Attention(torch.autograd.Function):
                     total[rows].add_(part)
                 else:
                     total.index_add_(0, rows, part.float())
-        return *(total.to(gradient.dtype) for total in totals), None
+        return *(total.to(gradient.dtype) for total in totals), grad_sinks, None
 
 
 # These use private operators, as the backward of torch's `varlen_attn` cannot take a merged output.
