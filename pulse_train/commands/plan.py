@@ -80,10 +80,13 @@ def _remarks(config: PlanConfig, best: Estimate) -> Iterator[str]:
 
 def _record(job: Job, config: PlanConfig, estimate: Estimate) -> dict[str, object]:
     memory = estimate.memory._asdict() | {"total": estimate.memory.total}
+    sent = estimate.traffic._asdict()
+    if estimate.candidate.layout.expert == 1:
+        del sent["expert"]
     return {
         "flags": _flags(job, config, estimate),
         "memory": {part: round(size) for part, size in memory.items()},
-        "traffic": {axis: round(size) for axis, size in estimate.traffic._asdict().items()},
+        "traffic": {axis: round(size) for axis, size in sent.items()},
         "bubble": estimate.bubble,
         "step_time_s": estimate.seconds,
     }
@@ -113,9 +116,10 @@ def _paragraph(
     sent = [
         f"{axis} {size / unit:.1f}" for axis, size in estimate.traffic._asdict().items() if size
     ]
+    experts = f"experts over {layout.expert}, " * (layout.expert > 1)
     return (
         f"{place}. tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}, "
-        f"ZeRO {layout.zero} ({verdict})\n"
+        f"{experts}ZeRO {layout.zero} ({verdict})\n"
         f"   {_flags(job, config, estimate)}\n"
         f"   memory {memory.total / unit:.1f} = {' + '.join(parts)}{host}\n"
         f"   bubble {estimate.bubble:.0%}; sent in a step: {', '.join(sent) or 'nothing'}"

@@ -12,6 +12,7 @@ from pulse_train.config.options import explicit
 from pulse_train.config.plan import PlanConfig
 from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.layout import Layout, valid_layouts
+from pulse_train.engine.settings import choose_zero_stage
 from pulse_train.errors import UserError
 from pulse_train.estimator.job import SWITCHES, Candidate, Job
 
@@ -40,31 +41,37 @@ def candidates(job: Job, config: PlanConfig) -> Iterator[Candidate]:
     """Yield the candidates that agree with the given flags and are worth an estimate."""
     spec, given = job.model.spec, _as_training_takes(job, config)
     size = given.pop("micro_batch_size", None)
-    layouts = valid_layouts(config.gpus, spec.num_layers, spec.num_heads)
+    layouts = valid_layouts(config.gpus, spec.shape)
     for layout, switches in product(layouts, product([False, True], repeat=len(SWITCHES))):
         candidate = Candidate(layout, *switches)
         values = candidate.options()
         if any(values[name] != value for name, value in given.items()):
             continue
-        needs_zero = job.width < 4 or candidate.offload_optimizer
-        impossible = (needs_zero and not layout.zero) or (
-            candidate.offload_param and layout.zero < 3
-        )
-        if not impossible and all(name in given for name in _pointless(job, candidate, config)):
+        if _can_run(job, candidate) and set(_pointless(job, candidate, config)) <= given.keys():
             for each in [size] if size else _micro_batch_sizes(job, layout):
                 yield replace(candidate, micro_batch_size=each)
+
+
+def _can_run(job: Job, candidate: Candidate) -> bool:
+    layout, fp16 = candidate.layout, job.model.dtype == torch.float16
+    if layout.zero == 0 and (job.width < 4 or candidate.offload_optimizer):
+        return False
+    if layout.expert > 1 and (fp16 or candidate.offload_optimizer or layout.zero != 1):
+        return False
+    return layout.zero == 3 or not candidate.offload_param
 
 
 def _as_training_takes(job: Job, config: PlanConfig) -> dict[str, Any]:
     """Return the given options and those that they imply. Refuse what training would refuse."""
     spec, given = job.model.spec, fixed_options(config)
-    if (job.width < 4 or config.offload_optimizer) and given.get("zero_stage") == 0:
+    if (expert := config.expert_model_parallel_size) > 1:
+        choose_zero_stage(config, config.gpus)  # Refuses what expert parallelism rules out.
+    if (job.width < 4 or config.offload_optimizer or expert > 1) and given.get("zero_stage") == 0:
         given["zero_stage"] = 1
     if given.get("offload_param") and (stage := given.setdefault("zero_stage", 3)) < 3:
         raise UserError(f"--offload-param needs --zero-stage 3, not {stage}.")
     sizes = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
-    layout = Layout(config.gpus, *sizes, given.get("zero_stage", 1))
-    if fault := layout.fault(spec.num_layers, spec.num_heads):
+    if fault := Layout(config.gpus, *sizes, given.get("zero_stage", 1), expert).fault(spec.shape):
         raise UserError(f"{fault}. Leave a flag of the layout out, and it is searched.")
     return given
 

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from pulse_train.config.options import flag
+from pulse_train.data.batching.micro_batcher import FlopCounts
 from pulse_train.distributed.layout import Layout
 from pulse_train.model.config import ModelConfig
 
@@ -33,6 +35,7 @@ class Candidate:
         return {
             "tensor_model_parallel_size": self.layout.tensor,
             "pipeline_model_parallel_size": self.layout.pipeline,
+            "expert_model_parallel_size": self.layout.expert,
             "zero_stage": self.layout.zero,
             "micro_batch_size": self.micro_batch_size,
         } | {name: getattr(self, name) for name in SWITCHES}
@@ -63,6 +66,11 @@ class Job:
     def width(self) -> int:
         """The bytes of a weight or an activation."""
         return self.model.dtype.itemsize
+
+    @cached_property
+    def flops(self) -> FlopCounts:
+        """The spec sums these over its blocks, and every candidate asks for them."""
+        return self.model.spec.flops
 
     def micro_batches(self, candidate: Candidate) -> int:
         return math.ceil(

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pulse_train.engine.settings import BUCKET
 from pulse_train.estimator import zero
+from pulse_train.estimator.activations import in_attention, in_mlp, kept_by_block, kept_by_mlps
 from pulse_train.estimator.job import Candidate, Job
 from pulse_train.estimator.sizes import LayerSizes, StageSizes
 from pulse_train.kernels.cross_entropy import CHUNK, KEPT_CHUNKS, TILE
@@ -46,20 +47,22 @@ def _passes(
     """The moments in a micro-batch that may be the peak, each as its activations and buffers."""
     spec, tokens = job.model.spec, job.tokens(candidate)
     hidden = job.width * tokens * spec.hidden_size / candidate.token_shares
-    mlp = tokens * _kept_by_mlp(job, layer)
-    block = tokens * _kept_beside_mlp(job, candidate, layer) + mlp
+    by_block = {block: tokens * kept_by_block(job, candidate, block) for block in layer.kinds}
     in_flight = min(candidate.layout.pipeline - stage.number, job.micro_batches(candidate))
-    kept = in_flight * (
-        stage.blocks * (hidden if candidate.checkpoint_activations else block) + hidden
-    )
-    in_block = kept + block * candidate.checkpoint_activations
+    if candidate.checkpoint_activations:
+        kept = in_flight * (stage.blocks + 1) * hidden
+    else:
+        kept = in_flight * (sum(count * by_block[block] for block, count in stage.kinds) + hidden)
     table = job.width * layer.vocabulary * spec.hidden_size * (not job.has_main_grad(candidate))
     # A tied table's gradient from the head waits for the one from the embedding.
     waiting = table * (spec.tied and layer.trains_head and stage.first and stage.last)
     backward = gradients.in_backward + waiting
-    passes = [(in_block, _in_mlp(job, candidate, layer) + backward)]
-    if job.device == "cuda":
-        passes.append((in_block - mlp, tokens * _in_attention(job, layer) + backward))
+    passes = []
+    for block in layer.kinds:
+        in_block = kept + by_block[block] * candidate.checkpoint_activations
+        passes.append((in_block, in_mlp(job, candidate, block) + backward))
+        mlps = tokens * kept_by_mlps(job, block)
+        passes.append((in_block - mlps, tokens * in_attention(job, block) + backward))
     if stage.last:
         passes.append((kept, _loss(job, candidate, layer) + gradients.in_forward))
         if layer.trains_head:
@@ -67,65 +70,6 @@ def _passes(
     if stage.first and layer.trains_embedding:
         passes.append((kept - kept / in_flight, table + backward))
     return passes
-
-
-def _kept_beside_mlp(job: Job, candidate: Candidate, layer: LayerSizes) -> float:
-    """The bytes for each token that a block's norms, attention and dropout keep for backward."""
-    model, spec = job.model, job.model.spec
-    residuals = 2 * spec.hidden_size / candidate.token_shares
-    # The projections' input, then q and the output, then k and v.
-    attention = spec.hidden_size * (layer.trains_qkv and not _drops_inputs(job))
-    attention += 2 * layer.query + 2 * layer.kv
-    if layer.qk_norm:
-        attention += layer.query + 2 * layer.kv
-    log_sum_exp = 4 * layer.heads
-    mask = 1 if job.device == "cuda" else job.width
-    dropout = mask * residuals * bool(model.hidden_dropout)
-    dropout += (mask + job.width) * layer.adapter_inputs * _drops_inputs(job)
-    return job.width * (residuals + attention) + log_sum_exp + dropout
-
-
-def _kept_by_mlp(job: Job, layer: LayerSizes) -> float:
-    """The bytes for each token that a block's MLP keeps for backward."""
-    spec = job.model.spec
-    inputs = spec.hidden_size * layer.trains_gate_up + layer.intermediate * layer.trains_down
-    values = 2 * layer.intermediate + inputs * (not _drops_inputs(job))
-    if spec.num_experts:
-        # Each chosen expert's output too, and the router's input.
-        values = spec.experts_per_token * (values + spec.hidden_size)
-        values += spec.hidden_size * (not job.model.lora)
-    return job.width * values
-
-
-def _drops_inputs(job: Job) -> bool:
-    """With dropout, each adapter keeps a masked copy of its layer's input in place of the input."""
-    return bool(job.model.lora and job.model.lora.dropout)
-
-
-def _in_mlp(job: Job, candidate: Candidate, layer: LayerSizes) -> float:
-    """The temporary bytes in the backward pass of a block's widest layer."""
-    spec = job.model.spec
-    flowing = job.tokens(candidate) * (
-        spec.experts_per_token * 2 * layer.intermediate + 2 * spec.hidden_size
-    )
-    part = layer.intermediate * spec.hidden_size
-    weight = 2 * part * (spec.num_experts or 1)
-    if job.model.quantization:
-        # It is expanded whole. A CPU expands one part at a time, and copies it there.
-        return job.width * (flowing + weight + part * (job.device == "cpu"))
-    has_gradient = not (job.model.lora or job.has_main_grad(candidate))
-    return job.width * (flowing + weight * has_gradient)
-
-
-def _in_attention(job: Job, layer: LayerSizes) -> float:
-    """The temporary bytes for each token in the backward pass of a GPU's attention."""
-    qkv = layer.query + 2 * layer.kv
-    flowing = job.width * (job.model.spec.hidden_size + layer.query + qkv)
-    # The flash kernel sums dq in fp32, and computes dk and dv for each query head.
-    scratch = (4 + 2 * job.width) * layer.query
-    # A prefix tree takes several calls: fp32 totals, and q, the output and its gradient gathered.
-    tree = 4 * qkv + 3 * job.width * layer.query
-    return flowing + scratch + tree * job.share_prefixes
 
 
 def _loss(job: Job, candidate: Candidate, layer: LayerSizes) -> float:

@@ -65,8 +65,8 @@ def _best_size(alike: list[Estimate]) -> Estimate:
 
 
 def _preference(estimate: Estimate) -> tuple[float, ...]:
-    candidate = estimate.candidate
-    return estimate.seconds, len(candidate.switches()), candidate.layout.zero
+    candidate, layout = estimate.candidate, estimate.candidate.layout
+    return estimate.seconds, len(candidate.switches()), layout.zero, layout.expert
 
 
 def _offloads(estimate: Estimate) -> int:

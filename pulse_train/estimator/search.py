@@ -1,5 +1,6 @@
 """Every way of training a model on a cluster, with its estimates."""
 
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -86,16 +87,16 @@ def estimates(job: Job, config: PlanConfig) -> list[Estimate]:
         except UserError as error:
             refusal = error
             continue
-        for pipeline, alike in groupby(split, lambda each: each.layout.pipeline):
-            stages = layer.stages(pipeline)
-            for candidate in alike:
-                peaks = [peak_memory(job, candidate, layer, stage) for stage in stages]
-                memory = max(peaks, key=lambda peak: peak.total)
-                memory = memory._replace(host=max(peak.host for peak in peaks))
-                sent = zip(*(traffic(job, candidate, stage) for stage in stages), strict=True)
-                most = Traffic(*map(max, sent))
-                seconds = max(step_seconds(job, candidate, stage, config) for stage in stages)
-                found.append(Estimate(candidate, memory, most, bubble(job, candidate), seconds))
+        stages_of = cache(layer.stages)
+        for candidate in split:
+            stages = stages_of(candidate.layout.pipeline, candidate.layout.expert)
+            peaks = [peak_memory(job, candidate, layer, stage) for stage in stages]
+            memory = max(peaks, key=lambda peak: peak.total)
+            memory = memory._replace(host=max(peak.host for peak in peaks))
+            sent = zip(*(traffic(job, candidate, stage) for stage in stages), strict=True)
+            most = Traffic(*map(max, sent))
+            seconds = max(step_seconds(job, candidate, stage, config) for stage in stages)
+            found.append(Estimate(candidate, memory, most, bubble(job, candidate), seconds))
     if not found:
         raise refusal
     return found

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from pulse_train.config.plan import PlanConfig
+from pulse_train.distributed.layout import Layout
 from pulse_train.estimator.job import Candidate, Job
 from pulse_train.estimator.sizes import StageSizes
 
@@ -18,11 +19,12 @@ _MEMORY_BANDWIDTH = 2e12
 
 
 class Traffic(NamedTuple):
-    """The bytes that a rank sends along each axis, with ring collectives, and to its host."""
+    """The bytes that a rank sends along each axis, and to its host. Sums go round a ring."""
 
     tensor: float
     pipeline: float
     data: float
+    expert: float
     host: float
 
 
@@ -36,17 +38,15 @@ def traffic(job: Job, candidate: Candidate, stage: StageSizes) -> Traffic:
     layout, count = candidate.layout, job.micro_batches(candidate)
     hidden = count * job.tokens(candidate) * job.model.spec.hidden_size * job.width
     # Attention and MLP each sum once in each pass. An all-reduce sends its values twice.
-    sums = stage.blocks * (6 if candidate.checkpoint_activations else 4) + stage.first + stage.last
+    exchanges = 6 if candidate.checkpoint_activations else 4
+    sums = stage.blocks * exchanges + stage.first + stage.last
     tensor = sums * 2 * hidden * (1 - 1 / layout.tensor)
-    pipeline = (2 - stage.first - stage.last) * hidden / candidate.token_shares
+    states = 2 - stage.first - stage.last + sum(stage.carried) / job.model.spec.hidden_size
+    pipeline = states * hidden / candidate.token_shares
+    # Each copy of a token goes to its expert and back in each pass, unless the expert is here.
+    copies = sum(block.routed * number for block, number in stage.kinds)
+    expert = copies * exchanges * hidden * (1 - 1 / layout.expert)
     gradients, updated = 4 * stage.trained, job.width * stage.trained
-    # ZeRO reduce-scatters the gradients, which sends them once, and gathers the weights.
-    data = [
-        2 * gradients,
-        gradients + updated,
-        count * gradients + updated,
-        count * (gradients + 2 * stage.weights),
-    ][layout.zero]
     # Where the host holds the sum of the gradients, it comes back for each later micro-batch.
     # ZeRO 3 also fetches it after the first, and returns the weights in fp32.
     if layout.zero == 3:
@@ -56,13 +56,27 @@ def traffic(job: Job, candidate: Candidate, stage: StageSizes) -> Traffic:
         exchanged = trips * gradients + updated
     host = candidate.offload_optimizer * exchanged
     host += candidate.offload_param * count * 2 * stage.weights
-    return Traffic(tensor, pipeline, data * (1 - 1 / layout.data), host / layout.data)
+    data = sum(_data_traffic(job, candidate, stage))
+    return Traffic(tensor, pipeline, data, expert, host / layout.data)
+
+
+def _data_traffic(job: Job, candidate: Candidate, stage: StageSizes) -> tuple[float, float]:
+    """The bytes sent among all data-parallel ranks, and among those with the same experts."""
+    layout, count = candidate.layout, job.micro_batches(candidate)
+    if layout.zero == 3:
+        return count * (4 * stage.trained + 2 * stage.weights) * (1 - 1 / layout.data), 0
+    # ZeRO reduce-scatters the gradients, which sends them once, and gathers the weights.
+    each = [2 * 4, 4 + job.width, count * 4 + job.width][layout.zero]
+    return (
+        each * stage.trained * (1 - 1 / layout.data),
+        each * stage.trained_experts * (1 - layout.expert / layout.data),
+    )
 
 
 def step_seconds(job: Job, candidate: Candidate, stage: StageSizes, cluster: PlanConfig) -> float:
     """The step's time if this stage is the slowest. Nothing is taken to overlap."""
     layout, spec = candidate.layout, job.model.spec
-    cost, sent = spec.flops, traffic(job, candidate, stage)
+    cost, sent = job.flops, traffic(job, candidate, stage)
     blocks = (cost.token + cost.pair * job.seq_length / 2) * stage.blocks / spec.num_layers
     # Frozen weights need no gradient of their own.
     passes = 2 if job.model.lora else 3
@@ -81,9 +95,22 @@ def step_seconds(job: Job, candidate: Candidate, stage: StageSizes, cluster: Pla
 
     passing = compute + sent.tensor / bandwidth(1, layout.tensor)
     passing += sent.pipeline / bandwidth(layout.tensor * layout.data, layout.pipeline)
-    exchange = sent.data / bandwidth(layout.tensor, layout.data) + sent.host / _HOST_BANDWIDTH
+    passing += sent.expert * _all_to_all_seconds(layout, cluster)
+    common, experts = _data_traffic(job, candidate, stage)
+    exchange = common / bandwidth(layout.tensor, layout.data) + sent.host / _HOST_BANDWIDTH
+    exchange += experts / bandwidth(layout.tensor * layout.expert, layout.data // layout.expert)
     adam = candidate.offload_optimizer * stage.trained / layout.data / _HOST_ADAM
     return passing / (1 - bubble(job, candidate)) + exchange + adam
+
+
+def _all_to_all_seconds(layout: Layout, cluster: PlanConfig) -> float:
+    """The seconds for each byte. Unlike a ring, every rank sends to every other host itself."""
+    span, others = layout.tensor * layout.expert, layout.expert - 1
+    if not others or cluster.gpus_per_node % span == 0 or cluster.gpus <= cluster.gpus_per_node:
+        return 1e-9 / cluster.node_bandwidth
+    # Some group spans hosts, even if it is smaller than one.
+    near = min(max(cluster.gpus_per_node // layout.tensor - 1, 0), others - 1) / others
+    return 1e-9 * (near / cluster.node_bandwidth + (1 - near) / cluster.network_bandwidth)
 
 
 def _micro_batch_overhead(job: Job, candidate: Candidate, stage: StageSizes) -> float:
@@ -93,6 +120,7 @@ def _micro_batch_overhead(job: Job, candidate: Candidate, stage: StageSizes) -> 
     launches = stage.blocks * _LAUNCHES * (3 + candidate.checkpoint_activations) / 3
     # The fp32 gradients are read and written, and so is a separate gradient that is added to them.
     moved = stage.trained * (8 if job.has_main_grad(candidate) else 8 + 2 * job.width)
+    moved += 8 * stage.trained_experts
     # Each pass reads the weights. A quantized one is first expanded: written, and read again.
     read = float(stage.weights)
     if quantization := job.model.quantization:

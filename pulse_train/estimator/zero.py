@@ -36,7 +36,9 @@ def optimizer_state(job: Job, candidate: Candidate, stage: StageSizes) -> float:
         return 8 * stage.trained
     # ZeRO 3 steps the model's own share if that is in fp32 and on the device.
     copied = layout.zero < 3 or job.width < 4 or candidate.offload_param
-    return (8 + 4 * copied) * stage.trained / layout.data
+    # Only the ranks that hold the same experts divide their state. In fp32 it needs no copy.
+    experts = (8 + 4 * (job.width < 4)) * stage.trained_experts * layout.expert / layout.data
+    return (8 + 4 * copied) * stage.trained / layout.data + experts
 
 
 def start_up(job: Job, candidate: Candidate, stage: StageSizes) -> float:
@@ -52,6 +54,11 @@ def start_up(job: Job, candidate: Candidate, stage: StageSizes) -> float:
 
 
 def gradients(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
+    others = _of_deepspeed(job, candidate, stage)
+    return others._replace(lasting=others.lasting + 4 * stage.trained_experts)
+
+
+def _of_deepspeed(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
     layout, whole = candidate.layout, 4 * stage.trained
     if layout.zero == 0:
         return Gradients(whole, at_end=4 * min(stage.trained, _MESSAGE) * (layout.data > 1))

@@ -25,7 +25,8 @@ from pulse_train.training import hardware
 from pulse_train.training.hardware import Hardware
 from pulse_train.weights.model_source import ModelSource
 
-_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
+#: The process groups exist before the choice, so these count as given even at their defaults.
+_SIZES = tuple(f"{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert"))
 #: A resume keeps the earlier choice only if these are unchanged.
 _SAME_WORK = (*_SIZES, "precision", "seq_length", "global_batch_size")
 #: GPUs of one kind report slightly different sizes under different drivers.

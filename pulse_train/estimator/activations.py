@@ -1,0 +1,93 @@
+"""What a block keeps for the backward pass, and what that pass needs for a moment.
+
+Tokens are taken to spread evenly over the experts, so a rank receives as many as it sends.
+"""
+
+from pulse_train.estimator.blocks import AttentionSizes, BlockSizes, MlpSizes, RecurrentSizes
+from pulse_train.estimator.job import Candidate, Job
+
+
+def kept_by_block(job: Job, candidate: Candidate, block: BlockSizes) -> float:
+    """The bytes for each token."""
+    model, spec = job.model, job.model.spec
+    hidden = spec.hidden_size / candidate.token_shares
+    # Each norm's input, and that of the attention's projections.
+    inputs = block.norms * hidden + spec.hidden_size * (block.trains_qkv and not _drops_inputs(job))
+    mask = 1 if job.device == "cuda" else job.width
+    dropout = mask * 2 * hidden * bool(model.hidden_dropout)
+    dropout += (mask + job.width) * block.adapter_inputs * _drops_inputs(job)
+    if isinstance(block.attention, RecurrentSizes):
+        attention = _kept_by_recurrence(job, block.attention)
+    else:
+        attention = _kept_by_attention(job, block.attention)
+    return job.width * inputs + attention + dropout + kept_by_mlps(job, block)
+
+
+def _kept_by_attention(job: Job, layer: AttentionSizes) -> float:
+    # q and the output, then k and v.
+    values = 2 * layer.query + 2 * layer.kv
+    if layer.qk_norm:
+        values += layer.query + 2 * layer.kv
+    # The gate before and after its sigmoid, and the gated output.
+    values += 3 * layer.gate
+    log_sum_exp = 4 * layer.heads
+    return job.width * values + log_sum_exp
+
+
+def _kept_by_recurrence(job: Job, layer: RecurrentSizes) -> float:
+    return job.width * (4 * (2 * layer.key + layer.value) + 3 * layer.value)
+
+
+def kept_by_mlps(job: Job, block: BlockSizes) -> float:
+    """The bytes for each token."""
+    hidden, total = job.model.spec.hidden_size, 0
+    for mlp in block.mlps:
+        inputs = hidden * mlp.trains_gate_up + mlp.width * mlp.trains_down
+        values = 2 * mlp.width + inputs * (not _drops_inputs(job))
+        if mlp.experts:
+            # Each chosen expert's output too, and the router's input.
+            values = mlp.chosen * (values + hidden) + hidden * (not job.model.lora)
+        total += values
+    return job.width * total
+
+
+def _drops_inputs(job: Job) -> bool:
+    """With dropout, each adapter keeps a masked copy of its layer's input in place of the input."""
+    return bool(job.model.lora and job.model.lora.dropout)
+
+
+def in_mlp(job: Job, candidate: Candidate, block: BlockSizes) -> float:
+    """The temporary bytes in the backward pass of a block's widest layer."""
+    return job.width * max(_in_mlp(job, candidate, mlp) for mlp in block.mlps)
+
+
+def _in_mlp(job: Job, candidate: Candidate, mlp: MlpSizes) -> float:
+    hidden, ranks = job.model.spec.hidden_size, candidate.layout.expert
+    flowing = mlp.chosen * 2 * mlp.width + 2 * hidden
+    if divided := mlp.experts and ranks > 1:
+        # An all-to-all holds the rows that leave and those that arrive.
+        flowing = max(flowing, mlp.chosen * 2 * hidden + 2 * hidden)
+    flowing *= job.tokens(candidate)
+    part = mlp.width * hidden
+    weight = 2 * part * (mlp.experts // ranks or 1)
+    if job.model.quantization:
+        # It is expanded whole. A CPU expands one part at a time, and copies it there.
+        return flowing + weight + part * (job.device == "cpu")
+    has_main_grad = divided or job.has_main_grad(candidate)
+    return flowing + weight * (not (job.model.lora or has_main_grad))
+
+
+def in_attention(job: Job, block: BlockSizes) -> float:
+    """The temporary bytes for each token in the backward pass of the attention."""
+    layer, hidden = block.attention, job.model.spec.hidden_size
+    if isinstance(layer, RecurrentSizes):
+        return 0
+    if job.device == "cpu":
+        return 0
+    qkv = layer.query + 2 * layer.kv
+    flowing = job.width * (hidden + layer.query + qkv)
+    # The flash kernel sums dq in fp32, and computes dk and dv for each query head.
+    scratch = (4 + 2 * job.width) * layer.query
+    # A prefix tree takes several calls: fp32 totals, and q, the output and its gradient gathered.
+    tree = 4 * qkv + 3 * job.width * layer.query
+    return flowing + scratch + tree * job.share_prefixes

@@ -1,0 +1,108 @@
+"""The sizes in one block that decide its activations, on one tensor-parallel rank."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from pulse_train.model.config import ModelConfig
+from pulse_train.model.layers.attention import Attention
+from pulse_train.model.layers.linear import ColumnParallelLinear, ParallelLinear
+from pulse_train.model.layers.mlp import MLP
+from pulse_train.model.layers.moe import MixtureOfExperts
+from pulse_train.model.placement import placement_of
+from pulse_train.model.roles import ParameterRole
+
+
+class AttentionSizes(NamedTuple):
+    """`query` and `kv` are the widths of all the query heads and of all the key heads."""
+
+    heads: int
+    query: int
+    kv: int
+    qk_norm: bool
+    #: The width of a gate on the output, or 0.
+    gate: int
+
+
+class RecurrentSizes(NamedTuple):
+    """`key` and `value` are the widths of all the key heads and of all the value heads."""
+
+    key: int
+    value: int
+    #: The number of values in the state of all heads.
+    state: int
+
+
+class MlpSizes(NamedTuple):
+    width: int
+    #: The experts in the layer, or 0 for a dense MLP, and how many each token passes through.
+    experts: int
+    chosen: int
+    #: A linear layer keeps its input only if something in it trains.
+    trains_gate_up: bool
+    trains_down: bool
+
+
+class BlockSizes(NamedTuple):
+    attention: AttentionSizes | RecurrentSizes
+    trains_qkv: bool
+    #: A block may have both a dense MLP and experts.
+    mlps: tuple[MlpSizes, ...]
+    #: The number of norms over the hidden size.
+    norms: int
+    #: The values for each token that go into the adapters, counted once for each adapter.
+    adapter_inputs: float
+
+    @property
+    def routed(self) -> int:
+        """The copies of each token that go to experts."""
+        return sum(mlp.chosen for mlp in self.mlps if mlp.experts)
+
+
+def block_sizes(model: ModelConfig, block: Any) -> BlockSizes:
+    inputs = (each for each in block.attention.modules() if isinstance(each, ColumnParallelLinear))
+    mlps = (each for each in block.modules() if isinstance(each, MLP | MixtureOfExperts))
+    return BlockSizes(
+        _attention_sizes(block.attention),
+        any(map(_trains, inputs)),
+        tuple(map(_mlp_sizes, mlps)),
+        _norms(block) - _norms(block.attention),
+        _adapter_inputs(model, block),
+    )
+
+
+def _attention_sizes(layer: Any) -> AttentionSizes | RecurrentSizes:
+    if not isinstance(layer, Attention):
+        value = len(layer.value_heads) * layer.value_dim
+        return RecurrentSizes(len(layer.key_heads) * layer.key_dim, value, value * layer.key_dim)
+    heads, size = len(layer.heads.query), layer.head_dim
+    query, kv = heads * size, len(layer.heads.kv) * size
+    projected = sum(len(each.share) for each in layer.projections())
+    gate = max(projected - query - 2 * kv, 0)
+    return AttentionSizes(heads, query, kv, layer.q_norm is not None, gate)
+
+
+def _mlp_sizes(layer: MLP | MixtureOfExperts) -> MlpSizes:
+    routing = (layer.count, layer.chosen) if isinstance(layer, MixtureOfExperts) else (0, 1)
+    return MlpSizes(layer.width, *routing, _trains(layer.gate_up), _trains(layer.down))
+
+
+def _norms(module: nn.Module) -> int:
+    return sum(placement_of(each).role is ParameterRole.NORM for each in module.parameters())
+
+
+def _adapter_inputs(model: ModelConfig, block: nn.Module) -> float:
+    if model.lora is None:
+        return 0
+    spec, values = model.spec, 0.0
+    for layer in block.modules():
+        if isinstance(layer, ParallelLinear) and layer.lora_a is not None:
+            used = (
+                spec.experts_per_token / spec.num_experts if placement_of(layer.weight).stack else 1
+            )
+            values += used * layer.lora_a.numel() / model.lora.rank
+    return values
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
