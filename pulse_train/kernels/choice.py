@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pulse_train.errors import UserError
 from pulse_train.kernels.checks import faults_of
-from pulse_train.kernels.cpu import attention, elementwise, library, span_attention
+from pulse_train.kernels.cpu import attention, elementwise, grouped, library, span_attention
 from pulse_train.kernels.interface import Kernels
 
 #: A set of kernels: its name, a remark for the user, and its functions by their field in `Kernels`.
@@ -61,7 +61,14 @@ def _offer(device: torch.device, dtype: torch.dtype) -> Offer:
     if dtype != torch.float32:
         return "torch", "torch's", {}
     library.library()
-    offered = attention.attend, elementwise.rotate, elementwise.swiglu, elementwise.swiglu_backward
+    offered: list[Callable[..., Any]] = [
+        attention.attend,
+        elementwise.rotate,
+        elementwise.swiglu,
+        elementwise.swiglu_backward,
+        grouped.grouped_product,
+        grouped.grouped_weight_gradient,
+    ]
     name = library.instruction_set()
     return name, f"compiled for {name}", {kernel.__name__: kernel for kernel in offered}
 

@@ -44,6 +44,16 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _onednn(a, b)
 
 
+def matmul_into(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
+    """Write `a @ b` to `out`, or add it. Where the library allows, no temporary is made."""
+    if out.dtype == a.dtype and not _use_onednn(a):
+        out.addmm_(a, b, beta=int(add))
+    elif add:
+        out.add_(matmul(a, b))
+    else:
+        out.copy_(matmul(a, b))
+
+
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
     weight = b.T if b.is_contiguous() else b.T.contiguous()
     return torch.ops.mkldnn._linear_pointwise(_row_major(a), weight, None, "none", [], "")

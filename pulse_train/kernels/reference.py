@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from pulse_train.kernels.matmul import matmul
+from pulse_train.kernels.matmul import matmul, matmul_into
 from pulse_train.kernels.quantized import BLOCK, GROUP, QuantizedLayout
 from pulse_train.kernels.segments import Segments, visible
 
@@ -176,8 +176,10 @@ def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
     Group `g` is the rows from `ends[g - 1]` to `ends[g]`. A group may be empty.
     """
-    groups = zip(_groups(ends), matrices, strict=True)
-    return torch.cat([matmul(rows[group], matrix) for group, matrix in groups])
+    output = rows.new_empty(len(rows), matrices.shape[2])
+    for number, group in _groups(ends):
+        matmul_into(output[group], rows[group], matrices[number], add=False)
+    return output
 
 
 def grouped_weight_gradient(
@@ -189,13 +191,15 @@ def grouped_weight_gradient(
     """
     if total is None:
         total = rows.new_zeros(len(ends), gradient.shape[1], rows.shape[1])
-    for group, matrix in zip(_groups(ends), total, strict=True):
-        matrix += matmul(gradient[group].T, rows[group])
+    for number, group in _groups(ends):
+        matmul_into(total[number], gradient[group].T, rows[group], add=True)
     return total
 
 
-def _groups(ends: Tensor) -> list[slice]:
-    return [slice(*bounds) for bounds in pairwise([0, *ends.tolist()])]
+def _groups(ends: Tensor) -> list[tuple[int, slice]]:
+    """Return the number and the rows of each group that is not empty."""
+    bounds = enumerate(pairwise([0, *ends.tolist()]))
+    return [(number, slice(start, stop)) for number, (start, stop) in bounds if start < stop]
 
 
 def dequantize(stored: Tensor, layout: QuantizedLayout, dtype: torch.dtype) -> Tensor:

@@ -167,6 +167,16 @@ def test_experts_with_idle_ones_and_ragged_groups(new, ends, height, width):
     )
 
 
+def test_experts_without_any_token_get_a_gradient_of_zero(new):
+    ends = torch.zeros(3, dtype=torch.int64, device=DEVICE)
+    found = results(
+        lambda rows, up, down: linear(swiglu(linear(rows, up, ends=ends)), down, ends=ends),
+        [new(0, 40), new(3 * 32, 40), new(3 * 40, 16)],
+    )
+    assert [tuple(t.shape) for t in found.values()] == [(0, 40), (0, 40), (96, 40), (120, 16)]
+    assert not any(tensor.any() for tensor in found.values())
+
+
 @pytest.mark.parametrize("layer", ["linear", "experts", "embedding", "norm"])
 def test_a_small_gradient_survives_beside_a_large_sum(new, layer):
     """In half precision, 3,000 plus a few would lose the few."""

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from pulse_train.kernels import reference
 from pulse_train.kernels.attention import TreeAttention
 from pulse_train.kernels.elementwise import rotate, swiglu
+from pulse_train.kernels.linear import linear
+from pulse_train.kernels.main_grad import offer_main_grad
+from pulse_train.kernels.routing import Routing
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -183,6 +186,46 @@ def test_swiglu(rows, width):
     gate_up[:1, :3] = torch.tensor([-1e30, 0, 200])
     expected = [tensor.float() for tensor in results(textbook, [gate_up], gradient.double())]
     torch.testing.assert_close(results(swiglu, [gate_up], gradient), expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("counts", "height", "width"),
+    [([0, 1, 0, 131, 6, 0], 200, 150), ([12, 7], 16, 64), ([3, 5], 3, 1), ([0, 0], 64, 64)],
+)
+def test_experts_with_idle_ones_and_ragged_groups(counts, height, width):
+    def ours(rows, weight):
+        return linear(rows, weight, ends=torch.tensor(counts).cumsum(0))
+
+    def textbook(rows, weight):
+        return torch.cat(list(map(F.linear, rows.split(counts), weight.split(height))))
+
+    torch.set_num_threads(3)
+    rows, weight = torch.randn(width, sum(counts)).T, torch.randn(len(counts) * height, width)
+    gradient = torch.randn(height, len(rows)).T
+    expected = [t.float() for t in results(textbook, [rows, weight], gradient.double())]
+    # torch then fills every new tensor with NaN.
+    torch.use_deterministic_algorithms(True)
+    try:
+        actual = results(ours, [rows, weight], gradient)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    offer_main_grad(weight.requires_grad_(), total := torch.ones_like(weight))
+    ours(rows, weight).backward(gradient)
+    torch.testing.assert_close([*actual, total - 1], [*expected, expected[2]], atol=1e-4, rtol=0)
+
+
+def test_tokens_go_to_their_experts_and_come_back_weighted():
+    choices, factors = torch.rand(20, 6)[:, :5].topk(3).indices, torch.arange(1.0, 7)
+
+    def ours(hidden, weights):
+        routing = Routing(choices, 6)
+        of_row = factors.repeat_interleave(routing.ends.diff(prepend=torch.tensor([0])))
+        return routing.combine((routing.dispatch(hidden) * of_row[:, None]).sin(), weights)
+
+    def textbook(hidden, weights):
+        return ((hidden[:, None] * factors[choices, None]).sin() * weights[..., None]).sum(1)
+
+    assert_agree(ours, textbook, [torch.randn(20, 9), torch.randn(20, 3)], torch.randn(9, 20).T)
 
 
 def test_swiglu_keeps_nan():

@@ -257,7 +257,8 @@ static void backward_tile(const Job *job, int64_t tile, int64_t head, const floa
 }
 
 /* `for_kv` is [parts][2][kv_heads][tokens][width]. Each part sums over its own tiles, in their
- * order, so the result does not depend on which thread takes what. `for_sinks` is [tokens][heads]. */
+ * order, so the result does not depend on which thread takes what.
+ * `for_sinks` is [tokens][heads]. */
 void attention_backward(const Job *job, const float *gradient, float *for_q, float *for_kv,
                         float *for_sinks, int64_t parts) {
     int64_t size = job->tokens * job->width;

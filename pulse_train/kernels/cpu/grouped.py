@@ -1,0 +1,42 @@
+"""Calls the matmuls for stacks of small experts in `grouped.c`."""
+
+import torch
+from torch import Tensor
+
+from pulse_train.kernels import reference
+from pulse_train.kernels.cpu.library import call
+
+#: An expert's matrix with more values than this goes to the BLAS, which blocks for larger caches.
+_LARGE = 1 << 19
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    _, depth, width = matrices.shape
+    if depth * width > _LARGE:
+        return reference.grouped_product(rows, matrices, ends)
+    _check(rows, matrices, (len(ends), rows.shape[1], width), ends)
+    output = rows.new_empty(len(rows), width)
+    tensors = rows.contiguous(), matrices, ends.contiguous(), output
+    call("grouped_product", *tensors, *matrices.shape, *matrices.stride(), torch.get_num_threads())
+    return output
+
+
+def grouped_weight_gradient(
+    gradient: Tensor, rows: Tensor, ends: Tensor, total: Tensor | None
+) -> Tensor:
+    shape, adds = (len(ends), gradient.shape[1], rows.shape[1]), total is not None
+    if shape[1] * shape[2] > _LARGE:
+        return reference.grouped_weight_gradient(gradient, rows, ends, total)
+    total = rows.new_empty(shape) if total is None else total
+    _check(rows, total, shape, ends)
+    assert total.is_contiguous() and (len(gradient), gradient.dtype) == (len(rows), rows.dtype)
+    tensors = gradient.contiguous(), rows.contiguous(), ends.contiguous(), total
+    call("grouped_weight_gradient", *tensors, *shape, adds, torch.get_num_threads())
+    return total
+
+
+def _check(rows: Tensor, matrices: Tensor, shape: tuple[int, ...], ends: Tensor) -> None:
+    """With wrong arguments, the C kernel would read out of bounds and raise no error."""
+    assert matrices.shape == shape and matrices.dtype == rows.dtype and ends.dtype == torch.int64
+    edges = [0, *ends.tolist()]
+    assert edges == sorted(edges) and edges[-1] == len(rows)
