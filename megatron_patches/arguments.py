@@ -34,6 +34,11 @@ class ScriptConfig(TrainConfig):
         for name in ("epochs", "bpe_dropout"):
             if getattr(self, name):
                 raise UserError(f"{flag(name)} does not apply: a script brings its own data.")
+        if self.router_aux_loss_scope == "step":
+            raise UserError(
+                "--router-aux-loss-scope step runs each batch twice, which a script's forward_step "
+                "does not allow. Leave the flag out."
+            )
         if self.judgements:
             raise UserError("--objective does not apply: a script brings its own loss.")
         if (self.train_iters, self.train_samples, self.train_tokens) == (None, None, None):

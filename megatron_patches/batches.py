@@ -15,6 +15,7 @@ from megatron_patches.model import LlamaModel, LlamaModelPipe, batch_of
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.errors import UserError
 from pulse_train.model.inputs import ModelInputs
+from pulse_train.training.expert_loads import ExpertLoads
 from pulse_train.training.global_batch import AUX_LOSS, GlobalBatch, MetricSums
 
 SPLITS = {"train": "do_train", "validation": "do_valid", "test": "do_test"}
@@ -95,6 +96,9 @@ class ScriptBatches:
     def _global_batch(self, split: str, items: list[Any]) -> GlobalBatch:
         args, progress, iterator = self._args, self._progress, self._iterators[split]
         sums, size = MetricSums(["lm loss"], [], self._mesh.world.device), len(items) * self._rows
+        spec = self._model.model.config.spec
+        if split == "train" and spec.num_experts:
+            sums.expert_loads = ExpertLoads(spec, self._mesh)
         seed = f"{args.seed} {progress.iteration} {self._mesh.rank('data')}"
         seeds = [f"{seed} {number}" for number in range(len(items))]
         if isinstance(self._model, LlamaModelPipe):
@@ -104,7 +108,7 @@ class ScriptBatches:
         else:
             fetched = None if iterator is None else chain(items, iterator)
             forward_steps = [partial(self._plain_forward, sums, fetched, seed) for seed in seeds]
-        cost, length = self._model.model.config.spec.flops, args.seq_length
+        cost, length = spec.flops, args.seq_length
         return GlobalBatch(
             forward_steps=list(forward_steps),
             metric_sums=sums,
@@ -129,6 +133,8 @@ class ScriptBatches:
         model = self._model.model
         result = model(hidden, batch)
         if not model.last:
+            if sums.expert_loads is not None:
+                sums.expert_loads.add(batch)
             return result
         assert batch.label_weights is not None
         weight = batch.label_weights.sum()
@@ -153,6 +159,8 @@ class ScriptBatches:
         sums.table[0, 0] += shown.detach() if isinstance(shown, Tensor) else shown
         sums.table[1, 0] += 1
         for batch in batches:
+            if sums.expert_loads is not None:
+                sums.expert_loads.add(batch)
             sums.counts[0] += batch.copies.sum()
             if batch.label_weights is not None:
                 sums.counts[1] += batch.label_weights.count_nonzero()

@@ -7,7 +7,7 @@ from torch import Tensor
 from pulse_train.errors import UserError
 from pulse_train.kernels.attention import TreeAttention
 from pulse_train.kernels.segments import visible
-from pulse_train.model.inputs import AttentionPattern
+from pulse_train.model.inputs import ONLY_CAUSAL_MASKS, AttentionPattern
 
 
 def get_ltor_masks_and_position_ids(
@@ -63,7 +63,17 @@ class MaskedAttention:
     def __init__(self, mask: Tensor, rows: int) -> None:
         self._seen, self._shape = ~mask, (rows, mask.shape[-1])
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        dropout: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if sinks is not None:
+            raise UserError(ONLY_CAUSAL_MASKS)
         (rows, length), seen = self._shape, self._seen
         if window is not None:
             seen = seen & ~visible(length, length, -window, None, q.device)

@@ -43,7 +43,7 @@ def batch_of(
     lengths = [tokens.shape[1]] * len(tokens) + [padding] * bool(padding)
     return ModelInputs(
         F.pad(tokens.flatten(), (0, padding)),
-        *model.rotary(positions),
+        positions,
         attention_pattern,
         rows,
         labels,
@@ -51,6 +51,7 @@ def batch_of(
         F.pad(torch.ones(tokens.numel(), device=device), (0, padding)),
         seed,
         [(length, f"{seed} {row}") for row, length in enumerate(lengths)],
+        lengths,
     )
 
 

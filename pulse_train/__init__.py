@@ -1,4 +1,4 @@
-"""Fine-tune and continue the pre-training of Llama-family language models.
+"""Fine-tune and continue the pre-training of open language models.
 
 The names in `__all__` are the public API. Every sub-module is internal and may change.
 """
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pulse_train.config.runs import EvalConfig, TrainConfig
     from pulse_train.data.dataset.packing_map import packing_map
     from pulse_train.errors import TrainingError, UserError
+    from pulse_train.model.spec import ModelSpec
     from pulse_train.replies import Reply
     from pulse_train.results import Score, TrainResult
     from pulse_train.training.api import evaluate, train
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "EvalConfig",
+    "ModelSpec",
     "Reply",
     "Score",
     "TrainConfig",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that `pulse-train --help` does not wait for torch.
 _HOMES = {
     "EvalConfig": "config.runs",
+    "ModelSpec": "model.spec",
     "Reply": "replies",
     "Score": "results",
     "TrainConfig": "config.runs",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import nn
 
+from pulse_train.distributed.expert_parallel import ExpertParallel
 from pulse_train.distributed.layout import Shard
 from pulse_train.distributed.tensor_parallel import TensorParallel
 from pulse_train.model.placement import ExpertStack, Placement, TensorSlice, new_parameter, whole
@@ -62,6 +63,7 @@ class ModelConfig:
     neftune_alpha: float = 0.0
     #: The weight of the routers' load-balancing loss.
     aux_loss_coef: float = 0.0
+    ep: ExpertParallel = field(default_factory=ExpertParallel)
 
     def parameter(
         self,
@@ -79,6 +81,7 @@ class ModelConfig:
             return new_parameter(quantized, torch.uint8, self.device, trained=False)
         module = self.spec.transformers_name(parts[0].name).rpartition(".")[0]
         trained = self.lora is None or role.is_lora or module in self.lora.saved
+        trained &= role is not ParameterRole.CONSTANT
         return new_parameter(placement, self.dtype, self.device, trained)
 
     def replicated(
@@ -102,7 +105,7 @@ class ModelConfig:
     @property
     def drops_unlabelled_rows(self) -> bool:
         """Whether the last block skips the tokens without a label, which nothing reads after it."""
-        return not (self.tp.sequence or self.aux_loss_coef)
+        return not (self.tp.sequence or self.spec.num_experts)
 
     @property
     def noisy(self) -> bool:

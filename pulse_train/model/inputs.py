@@ -16,12 +16,23 @@ from pulse_train.kernels.attention import TreeAttention
 from pulse_train.kernels.segments import to_device
 from pulse_train.model.layers.rotary import RotaryEmbedding
 
+ONLY_CAUSAL_MASKS = (
+    "This model's layers cannot follow an arbitrary attention mask. Pass a causal mask, or one "
+    "that only keeps documents apart."
+)
+
 
 class AttentionPattern(Protocol):
     """Knows which tokens each token sees. `q` is `[T, heads, D]`, and so is the result."""
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        dropout: float,
+        sinks: Tensor | None = None,
     ) -> Tensor: ...
 
 
@@ -29,10 +40,9 @@ class AttentionPattern(Protocol):
 class ModelInputs:
     """`T` tokens and `L` labels. Every pipeline stage builds it, so only hidden states are sent."""
 
-    #: `[T]`, and the rotary angles' cosines and sines `[T, 1, D / 2]`.
+    #: Both `[T]`.
     tokens: Tensor
-    cos: Tensor
-    sin: Tensor
+    positions: Tensor
     attention_pattern: AttentionPattern
     #: `[L]`, the token that predicts each label. None means every token, in order.
     label_rows: Tensor | None
@@ -45,14 +55,24 @@ class ModelInputs:
     seed: str
     #: The length of each sample, and a seed that does not depend on where it is computed.
     samples: list[tuple[int, str]]
+    #: The length of each of those with the tokens after its last label, which are not computed.
+    full_lengths: list[int]
+    #: By layer, the `expert_loads` of the whole step. With these, the balancing loss is the step's.
+    step_loads: dict[int, Tensor] | None = None
+
     #: Filled by the model: the load-balancing loss of each router so far.
     aux_losses: dict[str, Tensor] = field(default_factory=dict)
+    #: Filled by the model: by layer, the number of tokens `[E]` that chose each expert.
+    expert_loads: dict[int, Tensor] = field(default_factory=dict)
+    #: Filled by the model: what a layer leaves for later ones. See `ModelSpec.carried`.
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    _angles: dict[RotaryEmbedding, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls,
         batch: MicroBatch,
-        rotary: RotaryEmbedding,
+        device: torch.device,
         label_weights: np.ndarray | None,
         step: str,
         place: str = "",
@@ -60,20 +80,32 @@ class ModelInputs:
         """`step` names the seed and the step. `place` names the data rank and the micro-batch."""
 
         def move(values: np.ndarray) -> Tensor:
-            return to_device(torch.from_numpy(values), rotary.device)
+            return to_device(torch.from_numpy(values), device)
 
         segments = np.split(batch.tokens, batch.edges[1:-1])
         return cls(
             move(batch.tokens),
-            *rotary(move(batch.positions)),
-            TreeAttention(batch.edges, batch.parents, rotary.device),
+            move(batch.positions),
+            TreeAttention(batch.edges, batch.parents, device),
             move(batch.label_rows),
             move(batch.labels),
             None if label_weights is None else move(label_weights),
             move(batch.copies.astype(np.float32)),
             f"{step} {place}",
             [(len(ids), f"{step} {zlib.crc32(ids.tobytes())}") for ids in segments],
+            batch.full_lengths,
         )
+
+    def angles(self, rotary: RotaryEmbedding) -> tuple[Tensor, Tensor]:
+        """The cosines and sines for this batch, computed once for all layers."""
+        if rotary not in self._angles:
+            long = None
+            if rotary.long_after and max(self.full_lengths) > rotary.long_after:
+                beyond = np.greater(self.full_lengths, rotary.long_after)
+                beyond = beyond.repeat([length for length, _ in self.samples])
+                long = to_device(torch.from_numpy(beyond), self.tokens.device)
+            self._angles[rotary] = rotary(self.positions, long)
+        return self._angles[rotary]
 
     @contextmanager
     def seeded(self, site: str) -> Iterator[None]:
@@ -96,7 +128,7 @@ class ModelInputs:
             generator.manual_seed(zlib.crc32(seed.encode()))
             bound = alpha / (length * width) ** 0.5
             noise.append(
-                self.cos.new_empty(length, width).uniform_(-bound, bound, generator=generator)
+                self.copies.new_empty(length, width).uniform_(-bound, bound, generator=generator)
             )
         return torch.cat(noise)
 

@@ -53,6 +53,8 @@ class ExpertStack(NamedTuple):
 
     name: str
     experts: int
+    #: Whether that tensor is `[experts, columns, rows]` instead.
+    transposed: bool = False
 
 
 @dataclass(frozen=True)

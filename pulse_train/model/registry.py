@@ -2,7 +2,9 @@
 
 import pkgutil
 from copy import deepcopy
+from functools import cache
 from importlib import import_module
+from importlib.metadata import entry_points
 from typing import Any
 
 from pulse_train.errors import UserError
@@ -11,17 +13,38 @@ from pulse_train.model import families
 from pulse_train.model.spec import ModelSpec
 
 _SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
-_SIZES += ["num_attention_heads", "num_key_value_heads"]
+_SIZES += ["num_attention_heads", "num_key_value_heads", "linear_num_key_heads"]
+_SIZES += ["moe_intermediate_size", "decoder_sparse_step"]
+#: A package offers its families under this group of entry points.
+ENTRY_POINTS = "pulse_train.families"
+#: The `quant_method`s of weights that are expanded on loading.
+_EXPANDED = ("fp8", "mxfp4", "compressed-tensors")
 
 
 def all_families() -> dict[str, type[ModelSpec]]:
-    """Every subclass of `ModelSpec`, by its `model_type`. A new file in `families/` is enough."""
-    for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
-        import_module(module.name)
+    """Every subclass of `ModelSpec`, by each `model_type` that it reads. A user's come last."""
+    _import_families()
     found = ModelSpec.__subclasses__()
     for family in found:
         found += family.__subclasses__()
-    return {family.model_type: family for family in found}
+    found = [family for family in found if "model_type" in vars(family)]
+    found.sort(key=lambda family: not family.__module__.startswith(families.__name__))
+    wholes = {family.multimodal.model_type: family for family in found[::-1] if family.multimodal}
+    return wholes | {family.model_type: family for family in found}
+
+
+@cache
+def _import_families() -> None:
+    for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
+        import_module(module.name)
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:  # Another package's code can raise anything.
+            raise UserError(
+                f"The model family {entry.name} ({entry.value}) cannot be imported: {error!r}. "
+                "Repair or uninstall its package."
+            ) from error
 
 
 def read_spec(folder: ModelFolder) -> ModelSpec:
@@ -35,14 +58,23 @@ def spec_of(config_json: dict[str, Any], place: str) -> ModelSpec:
     """Check a config, and refuse it if it is not implemented. Error messages begin with `place`."""
     from transformers import AutoConfig
 
-    model_type, known = config_json.get("model_type"), all_families()
-    if not isinstance(model_type, str) or model_type not in known:
-        names = ", ".join(sorted(known))
-        raise UserError(f"{place}: model_type {model_type!r} is not one of {names}.")
-    for key in _SIZES:
-        if isinstance(size := config_json.get(key), int) and size < 1:
-            raise UserError(f"{place}: {key} must be at least 1, not {size}.")
-    family, config_json = known[model_type], _with_one_rope(config_json, place)
+    family, config_json = _family_of(config_json, place), dict(config_json)
+    quantization = config_json.pop("quantization_config", None)
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if quantization and method not in _EXPANDED:
+        raise UserError(
+            f"{place}: pulse-train does not implement quantization_config with quant_method "
+            f"{method!r}. Give the model that it was made from, and --quantize if memory is short."
+        )
+    if "AutoModelForCausalLM" in (config_json.get("auto_map") or {}):
+        if not family.outgrew_own_code:
+            raise UserError(
+                f"{place}: pulse-train does not implement auto_map, a model with code of its own."
+            )
+        del config_json["auto_map"]
+    config_json = _checked(config_json, place)
+    if isinstance(config_json.get("text_config"), dict):
+        config_json["text_config"] = _checked(config_json["text_config"], place)
     read_as = {"model_type": family.transformers_type(config_json)}
     try:
         # transformers adds to the nested dictionaries, and the export needs them unchanged.
@@ -50,9 +82,37 @@ def spec_of(config_json: dict[str, Any], place: str) -> ModelSpec:
     except Exception as error:  # transformers' validators raise errors of many kinds.
         raise UserError(f"{place}: {' '.join(str(error).split())}") from None
     spec = family(config_json, hf_config)
+    spec.stored_quantization = quantization or None
     if unsupported := spec.unsupported():
         raise UserError(f"{place}: pulse-train does not implement {unsupported}.")
     return spec
+
+
+def _family_of(config_json: dict[str, Any], place: str) -> type[ModelSpec]:
+    """For a model with towers, this is the family of the language model within it."""
+    model_type, known = config_json.get("model_type"), all_families()
+    if not isinstance(model_type, str) or model_type not in known:
+        raise UserError(
+            f"{place}: model_type {model_type!r} is not one of {', '.join(sorted(known))}. "
+            "docs/new-family.md shows how to add a family, also from a package of your own."
+        )
+    family, text = known[model_type], config_json.get("text_config")
+    if family.model_type == model_type or not isinstance(text, dict):
+        return family
+    inner = known.get(str(text.get("model_type", family.model_type)))
+    if inner is None or inner.multimodal != family.multimodal:
+        raise UserError(
+            f"{place}: pulse-train does not implement {model_type} with a text_config of "
+            f"model_type {text['model_type']!r}."
+        )
+    return inner
+
+
+def _checked(config_json: dict[str, Any], place: str) -> dict[str, Any]:
+    for key in _SIZES:
+        if isinstance(size := config_json.get(key), int) and size < 1:
+            raise UserError(f"{place}: {key} must be at least 1, not {size}.")
+    return _with_one_rope(config_json, place)
 
 
 def _with_one_rope(config_json: dict[str, Any], place: str) -> dict[str, Any]:
@@ -62,6 +122,9 @@ def _with_one_rope(config_json: dict[str, Any], place: str) -> dict[str, Any]:
     """
     scaling, parameters = config_json.get("rope_scaling"), config_json.get("rope_parameters")
     if not (scaling and parameters and isinstance(scaling, dict) and isinstance(parameters, dict)):
+        return config_json
+    if any(isinstance(value, dict) for value in parameters.values()):
+        # There are parameters for each type of layer, and the family's config merges these itself.
         return config_json
     old, new = (rope.get("rope_type", rope.get("type")) for rope in (parameters, scaling))
     if old in (None, "default"):

@@ -17,16 +17,23 @@ class ParameterRole(Enum):
     LM_HEAD = auto()
     #: The weight of a linear layer in a block. Only these are quantized.
     LINEAR = auto()
+    #: A further table with a row for each token.
+    LAYER_EMBEDDING = auto()
     ROUTER = auto()
+    CONVOLUTION = auto()
     NORM = auto()
     BIAS = auto()
+    #: A number for each head, channel or expert that is neither a norm's weight nor a bias.
+    VECTOR = auto()
+    #: Part of the model's files, but never trained.
+    CONSTANT = auto()
     LORA_A = auto()
     LORA_B = auto()
     OTHER = auto()
 
     @property
     def decays(self) -> bool:
-        return self not in (ParameterRole.NORM, ParameterRole.BIAS)
+        return self not in (ParameterRole.NORM, ParameterRole.BIAS, ParameterRole.VECTOR)
 
     @property
     def is_lora(self) -> bool:
@@ -40,7 +47,7 @@ def constant(value: float) -> Initializer:
 def usual_init(role: ParameterRole, deviation: float) -> Initializer:
     """The initial values of transformers and PEFT. Other roles must be given their own."""
     match role:
-        case ParameterRole.NORM | ParameterRole.OTHER:
+        case ParameterRole.NORM | ParameterRole.CONSTANT | ParameterRole.OTHER:
             raise ValueError(f"a parameter with the role {role.name} needs `init`")
         case ParameterRole.BIAS | ParameterRole.LORA_B:
             return constant(0)

@@ -11,7 +11,6 @@ from pulse_train.model.config import ModelConfig
 from pulse_train.model.inputs import ModelInputs
 from pulse_train.model.layers.embedding import Embedding
 from pulse_train.model.layers.lm_head import LMHead
-from pulse_train.model.layers.rotary import RotaryEmbedding
 from pulse_train.model.spec import ModelSpec
 
 #: ZeRO 3 empties the weights between the two passes, which would fail torch's determinism check.
@@ -25,9 +24,11 @@ class Transformer(nn.Module):
         super().__init__()
         spec = config.spec
         self.config, self.first, self.last = config, stage == 0, stage == stages - 1
-        self.rotary = RotaryEmbedding(spec.hf_config, spec.head_dim, config.device)
-        embedding = Embedding(config) if self.first else None
-        blocks = [spec.block(config, n) for n in blocks_by_stage(spec, stages)[stage]]
+        mine = blocks_by_stage(spec, stages)[stage]
+        self._received = {} if self.first else spec.carried(config, mine.start)
+        self._sent = spec.carried(config, mine.stop)
+        embedding = spec.embedding(config) if self.first else None
+        blocks = [spec.block(config, layer) for layer in mine]
         head = LMHead(config, embedding) if self.last else None
         self.layers = nn.ModuleList(filter(None, [embedding, *blocks, head]))
 
@@ -36,6 +37,10 @@ class Transformer(nn.Module):
         balances = self.config.aux_loss_coef and self.training
         if balances and hidden is not None:
             hidden, batch.aux_losses["earlier stages"] = hidden[:-1], hidden[-1, 0].float()
+        if self._received and hidden is not None:
+            widths = [self.config.spec.hidden_size, *self._received.values()]
+            hidden, *carried = (part.contiguous() for part in hidden.split(widths, 1))
+            batch.carried.update(zip(self._received, carried, strict=True))
         update = None
         for layer in self.layers:
             if isinstance(layer, Embedding):
@@ -51,17 +56,22 @@ class Transformer(nn.Module):
         assert hidden is not None
         if update is not None:
             hidden = hidden + update
+        if self._sent:
+            # What later blocks need of earlier ones travels as further columns.
+            columns = [batch.carried[name].reshape(len(hidden), -1) for name in self._sent]
+            hidden = torch.cat([hidden, *columns], 1)
         if balances:
             # The balancing loss travels as one more row, and its gradient comes back the same way.
-            carried = sum(batch.aux_losses.values(), hidden.new_zeros((), dtype=torch.float32))
-            return torch.cat([hidden, carried.to(hidden.dtype).expand(1, hidden.shape[1])])
+            so_far = sum(batch.aux_losses.values(), hidden.new_zeros((), dtype=torch.float32))
+            return torch.cat([hidden, so_far.to(hidden.dtype).expand(1, hidden.shape[1])])
         return hidden
 
     def aux_loss(self, batch: ModelInputs) -> Tensor | None:
         """The mean load-balancing loss, if it is on. Call it on the last stage after `forward`."""
         if not batch.aux_losses:
             return None
-        return torch.stack(list(batch.aux_losses.values())).sum() / self.config.spec.num_layers
+        routers = len(self.config.spec.expert_layers)
+        return torch.stack(list(batch.aux_losses.values())).sum() / routers
 
     def tied_table(self) -> Tensor | None:
         """This stage's copy of an embedding that another stage also holds and trains."""

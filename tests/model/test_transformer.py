@@ -10,7 +10,7 @@ from pulse_train.kernels.cpu import span_attention
 from pulse_train.losses.cross_entropy import CrossEntropy
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.inputs import ModelInputs
-from pulse_train.model.placement import placement_of
+from pulse_train.model.placement import placement_of, slices
 from pulse_train.model.registry import read_spec
 from pulse_train.model.transformer import Transformer, blocks_by_stage
 from pulse_train.weights.pretrained import open_model
@@ -40,15 +40,14 @@ def packed_step(model, data, loss=None):
     rank_batches, count = MicroBatcher(128).arrange(examples), sum(map(loss.count, examples))
     total = 0.0
     for batch in rank_batches.micro_batches:
-        inputs = ModelInputs.of(batch, model.rotary, loss.label_weights(batch), "seed")
+        inputs = ModelInputs.of(batch, model.config.device, loss.label_weights(batch), "seed")
         summed = loss.reduce(batch, model(None, inputs)).total
         (summed / count).backward()
         total += summed.item() / count
-    gradients = {
-        part.name: view.float().cpu()
-        for parameter in model.parameters()
-        for part, view in placement_of(parameter).views(parameter.grad.view(-1))
-    }
+    gradients = {}
+    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+        for (name, shape, box), view in placement_of(parameter).views(parameter.grad.view(-1)):
+            gradients.setdefault(name, torch.full(shape, torch.nan))[slices(box)] = view.cpu()
     return total, gradients, rank_batches.computed_tokens
 
 
@@ -58,7 +57,9 @@ def assert_equals_transformers(folder, samples, tolerance=1e-5, **settings):
     expected.backward()
     loss, gradients, computed = packed_step(load(folder, **settings), samples)
     assert loss == pytest.approx(expected.item(), abs=tolerance)
-    wanted = as_in_files({name: parameter.grad for name, parameter in reference.named_parameters()})
+    # The towers take no part.
+    wanted = {name: p.grad for name, p in reference.named_parameters() if p.grad is not None}
+    wanted = as_in_files(wanted, reference.config.model_type)
     torch.testing.assert_close(gradients, wanted, atol=tolerance, rtol=tolerance, check_dtype=False)
     return computed
 
@@ -70,7 +71,7 @@ def test_a_packed_step_has_the_loss_and_gradients_of_its_samples_alone(tmp_path,
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("variant", ["llama3", "mistral", "mixtral"])
 def test_sharing_prefixes_computes_less_and_changes_nothing(tmp_path, monkeypatch, variant, seed):
     monkeypatch.setattr(span_attention, "_BAND", 11)

@@ -1,12 +1,13 @@
 """Tiny random models, and transformers as the reference for what they compute."""
 
+from copy import deepcopy
 from functools import wraps
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from pulse_train.data.dataset.example import Example, Sample
 from tests.support.tokenizers import make_tokenizer
@@ -37,18 +38,119 @@ VARIANTS = {
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
 }
 
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"] * 2}
+WINDOWS |= {"num_hidden_layers": 4}
+YARN = {"rope_type": "yarn", "factor": 8.0, "rope_theta": 1e4} | SHORT
+RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+    },
+}
+GEMMA4 = WINDOWS | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 3.0}
+SAME_KV = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.2], "long_factor": [1.5, 3.0, 9.0]}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+QWEN_VISION |= {"out_hidden_size": 48, "num_position_embeddings": 4, "patch_size": 2}
+#: One row or more for each family. With `vision_config`, the other settings are the text model's.
+FAMILIES = {
+    **{name: VARIANTS[name] for name in ("llama3", "mistral", "mixtral", "qwen2", "qwen3")},
+    "ministral": ("ministral", WINDOWS | {"head_dim": 8}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"head_dim": 16, "norm_topk_prob": True}),
+    "qwen3-moe-partly": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}),
+    "qwen3.5": ("qwen3_5_text", RECURRENT | {"tie_word_embeddings": True}),
+    "qwen3.5-moe-vision": (
+        "qwen3_5_moe",
+        RECURRENT | EXPERTS | {"shared_expert_intermediate_size": 26, "vision_config": QWEN_VISION},
+    ),
+    "gemma3-vision": (
+        "gemma3",
+        WINDOWS
+        | {"head_dim": 16, "query_pre_attn_scalar": 24, "vision_config": VISION}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4-vision": (
+        "gemma4",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 371}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {
+            "vision_config": VISION
+            | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | SAME_KV
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 4}
+        | {"top_k_experts": 2, "moe_intermediate_size": 20},
+    ),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4 | SAME_KV),
+    "gpt-oss": (
+        "gpt_oss",
+        WINDOWS
+        | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "swiglu_limit": 1.5}
+        | {"rope_parameters": YARN | {"truncate": False}},
+    ),
+    "phi3": (
+        "phi3",
+        SHORT
+        | {"pad_token_id": 0, "partial_rotary_factor": 0.75, "sliding_window": 20}
+        | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 128},
+    ),
+    "ministral3-vision": (
+        "mistral3",
+        {"model_type": "ministral3", "head_dim": 8, "vision_config": VISION | {"head_dim": 8}}
+        | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
+    ),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4}
+        | {"logits_scaling": 2.5, "tie_word_embeddings": True},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", WINDOWS | {"rope_scaling": YARN}),
+}
+
 
 def make_model(folder, variant="llama3", tokenizer="byte-level", dtype=torch.float32, **changes):
     """Save a model whose weights, norms and biases are large enough for any slip to show."""
-    family, settings = VARIANTS[variant]
-    config = AutoConfig.for_model(family, **(SIZES | settings | changes))
-    model = AutoModelForCausalLM.from_config(config)
+    family, settings = (VARIANTS | FAMILIES)[variant]
+    settings = deepcopy(SIZES | settings | changes)
+    if vision := settings.pop("vision_config", None):
+        settings = {"text_config": settings, "vision_config": vision}
+    config = AutoConfig.for_model(family, **settings)
+    model = auto_class(config).from_config(config)
+    # These families' norms multiply by one plus their weight.
+    centred = family.startswith(("gemma3", "qwen3_5"))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(float("norm" in name), 0.2, generator=generator)
-    model.to(dtype).save_pretrained(folder)
+        scales = "scale" in name or "attn.norm" in name or ("norm" in name and not centred)
+        # A recurrent layer must forget slowly, or a state that leaks would be gone unseen.
+        parameter.data.normal_(-5.0 if "A_log" in name else float(scales), 0.2, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1, generator=generator)
+    # Unless told not to, transformers cuts up the stacks of experts that Qwen 3.5 is published in.
+    model.to(dtype).save_pretrained(folder, save_original_format=family != "qwen3_5_moe")
     make_tokenizer(tokenizer).save_pretrained(folder)
     return folder
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 class InFloat64(TorchFunctionMode):
@@ -71,7 +173,7 @@ def reference_model(folder, dtype=torch.float64):
 
     Another `dtype` shows what that precision costs transformers itself.
     """
-    model = AutoModelForCausalLM.from_pretrained(
+    model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     if dtype == torch.float64:
@@ -121,16 +223,28 @@ def as_examples(samples):
     return [Example((sample,)) for sample in samples]
 
 
-def as_in_files(tensors):
-    """transformers' tensors under the names of a model's files: Mixtral's experts one by one."""
+def as_in_files(tensors, model_type="mixtral"):
+    """transformers' tensors under the names of a checkpoint, which has the experts one by one."""
+    halves = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
+    if model_type == "mixtral":
+        halves = {"gate_up_proj": ["w1", "w3"], "down_proj": ["w2"]}
     named = {}
     for name, tensor in tensors.items():
-        stem, _, leaf = name.replace(".mlp.", ".block_sparse_moe.").rpartition(".")
-        if stem.endswith(".experts"):
-            for number, matrix in enumerate(tensor):
-                kinds = ["w2"] if leaf == "down_proj" else ["w1", "w3"]
-                for kind, part in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+        if model_type in ("gemma3", "mistral3"):
+            name = name.replace("model.language_model.", "language_model.model.")
+            name = name.replace("lm_head.", "language_model.lm_head.")
+        if model_type == "mixtral" and (".mlp.experts." in name or ".mlp.gate." in name):
+            name = name.replace(".mlp.", ".block_sparse_moe.")
+        stem, _, leaf = name.rpartition(".")
+        if not stem.endswith(".experts"):
+            named[name] = tensor
+            continue
+        for number, matrix in enumerate(tensor):
+            if leaf.endswith("_bias"):
+                named[f"{stem}.{number}.{leaf.removesuffix('_bias')}.bias"] = matrix
+            elif model_type == "gpt_oss":
+                named[f"{stem}.{number}.{leaf}.weight"] = matrix.T
+            else:
+                for kind, part in zip(halves[leaf], matrix.chunk(len(halves[leaf])), strict=True):
                     named[f"{stem}.{number}.{kind}.weight"] = part
-        else:
-            named[f"{stem}.{leaf}" if stem.endswith(".gate") else name] = tensor
     return named

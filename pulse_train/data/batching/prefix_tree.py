@@ -36,6 +36,8 @@ class MicroBatch:
     examples: Sequence[Example]
     #: For each supervised token of each sample of `examples`, in order: its index among the `L`.
     uses: Ints
+    #: For each segment, the length of the longest sample that it belongs to.
+    full_lengths: list[int]
 
 
 def inputs_of(sample: Sample) -> Ints:
@@ -76,12 +78,13 @@ def lay_out(
     inputs = [inputs_of(sample) for sample in samples]
     segments: list[Ints] = []
     depths, copies, edges, parents = [], [], [0], []
-    rows = [np.empty(len(ids), np.int64) for ids in inputs]
+    rows, lengths = [np.empty(len(ids), np.int64) for ids in inputs], []
 
-    def add_segment(ids: Ints, depth: int, count: int, parent: int) -> None:
+    def add_segment(ids: Ints, depth: int, users: Sequence[Sample], parent: int) -> None:
         segments.append(ids)
         depths.append(np.arange(depth, depth + len(ids)))
-        copies.append(np.full(len(ids), count))
+        copies.append(np.full(len(ids), len(users)))
+        lengths.append(max((len(sample.ids) for sample in users), default=0))
         edges.append(edges[-1] + len(ids))
         parents.append(parent)
 
@@ -90,17 +93,19 @@ def lay_out(
         first, stop, depth, parent = groups.pop()
         fork = int(shared[first + 1 : stop].min()) if stop - first > 1 else len(inputs[first])
         if fork > depth:
-            add_segment(inputs[first][depth:fork], depth, stop - first, parent)
+            add_segment(inputs[first][depth:fork], depth, samples[first:stop], parent)
             parent = len(parents) - 1
             for row in rows[first:stop]:
                 row[depth:fork] = np.arange(edges[-2], edges[-1])
         if stop - first > 1:
             groups += [(*b, fork, parent) for b in _branches(shared, first, stop, fork)][::-1]
     if padding := -edges[-1] % multiple_of if samples else multiple_of:
-        add_segment(np.zeros(padding, np.int64), 0, 0, -1)
+        add_segment(np.zeros(padding, np.int64), 0, [], -1)
     tokens, positions, counts = (np.concatenate(part) for part in (segments, depths, copies))
     label_rows, labels, uses = _merge_labels(given, [rows[at] for at in np.argsort(order)])
-    return MicroBatch(tokens, positions, counts, edges, parents, label_rows, labels, examples, uses)
+    return MicroBatch(
+        tokens, positions, counts, edges, parents, label_rows, labels, examples, uses, lengths
+    )
 
 
 def _merge_labels(samples: Sequence[Sample], rows: list[Ints]) -> tuple[Ints, Ints, Ints]:

@@ -8,14 +8,15 @@ from pulse_train.model.spec import ModelSpec
 
 class Llama(ModelSpec):
     model_type = "llama"
+    fits_megatron = True
     default_architecture = "LlamaForCausalLM"
 
-    def attention(self, config: ModelConfig, block: str, window: int | None) -> Attention:
+    def attention(self, config: ModelConfig, layer: int) -> Attention:
         bias = self.hf_config.attention_bias
-        return Attention(config, f"{block}.self_attn", window, qkv_bias=bias, output_bias=bias)
+        return Attention(config, layer, qkv_bias=bias, output_bias=bias)
 
-    def mlp(self, config: ModelConfig, block: str) -> MLP:
-        return MLP(config, f"{block}.mlp", bias=self.hf_config.mlp_bias)
+    def mlp(self, config: ModelConfig, layer: int) -> MLP:
+        return MLP(config, f"{self.block_name(layer)}.mlp", bias=self.hf_config.mlp_bias)
 
     def unsupported(self) -> str | None:
         window = self.config_json.get("sliding_window")

@@ -3,22 +3,36 @@
 from functools import cached_property
 from typing import Any
 
+from pulse_train.model.files_spec import Multimodal
 from pulse_train.model.spec import ModelSpec
 
 
 class Mistral(ModelSpec):
     model_type = "mistral"
+    fits_megatron = True
+    multimodal = Multimodal("mistral3", "language_model.model.", "language_model.lm_head.")
     reads_layer_types = True
 
     @classmethod
     def transformers_type(cls, config_json: dict[str, Any]) -> str:
-        return "ministral" if "layer_types" in config_json else cls.model_type
+        written = config_json["model_type"]
+        return "ministral" if written == "mistral" and "layer_types" in config_json else written
 
     @cached_property
     def windows(self) -> tuple[int | None, ...]:
-        if self.config_json.get("layer_types"):
+        if self.text_json.get("layer_types"):
             return super().windows
         return (self.hf_config.sliding_window,) * self.num_layers
+
+    def unsupported(self) -> str | None:
+        # Within another model, transformers would give every layer the window.
+        if (
+            self.has_towers
+            and self.hf_config.model_type == "mistral"
+            and len(set(self.windows)) > 1
+        ):
+            return "layer_types in a text_config of this model_type"
+        return super().unsupported()
 
 
 class Ministral(Mistral):

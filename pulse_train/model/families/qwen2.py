@@ -7,7 +7,8 @@ from pulse_train.model.spec import ModelSpec
 
 class Qwen2(ModelSpec):
     model_type = "qwen2"
+    fits_megatron = True
     reads_layer_types = True
 
-    def attention(self, config: ModelConfig, block: str, window: int | None) -> Attention:
-        return Attention(config, f"{block}.self_attn", window, qkv_bias=True)
+    def attention(self, config: ModelConfig, layer: int) -> Attention:
+        return Attention(config, layer, qkv_bias=True)

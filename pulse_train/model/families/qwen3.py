@@ -10,6 +10,6 @@ class Qwen3(ModelSpec):
     reads_layer_types = True
     derives_head_dim = False
 
-    def attention(self, config: ModelConfig, block: str, window: int | None) -> Attention:
-        name, bias = f"{block}.self_attn", self.hf_config.attention_bias
-        return Attention(config, name, window, qkv_bias=bias, output_bias=bias, qk_norm=True)
+    def attention(self, config: ModelConfig, layer: int) -> Attention:
+        bias = self.hf_config.attention_bias
+        return Attention(config, layer, qkv_bias=bias, output_bias=bias, qk_norm=True)

@@ -15,6 +15,12 @@ from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, Ro
 from pulse_train.model.layers.norm import RMSNorm
 
 
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
 class LocalHeads(NamedTuple):
     """The query heads and the key-value heads of one tensor-parallel rank."""
 
@@ -38,49 +44,82 @@ def local_heads(heads: int, kv_heads: int, tp: TensorParallel) -> LocalHeads:
 
 
 class Attention(nn.Module):
+    """A family whose attention differs overrides `projections`, `mix` or `query_scale`."""
+
     def __init__(
         self,
         config: ModelConfig,
-        name: str,
-        window: int | None,
+        layer: int,
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        scale: float | None = None,
     ) -> None:
+        """`scale` multiplies the scores, in place of the usual `head_dim ** -0.5`."""
         super().__init__()
         spec = config.spec
-        self.name, self.tp, self.head_dim = name, config.tp, spec.head_dim
-        self.window, self.dropout = window, config.attention_dropout
-        self.heads = local_heads(spec.num_heads, spec.num_kv_heads, config.tp)
-
-        def projection(letter: str, count: int, mine: range) -> Projection:
-            share = range(mine.start * spec.head_dim, mine.stop * spec.head_dim)
-            return Projection(f"{name}.{letter}_proj", count * spec.head_dim, share)
-
-        q = projection("q", spec.num_heads, self.heads.query)
-        kv = [projection(letter, spec.num_kv_heads, self.heads.kv) for letter in "kv"]
+        self.name, self.tp = f"{spec.block_name(layer)}.self_attn", config.tp
+        self.shape, self.rotary = spec.attention_shape(layer), spec.rotary(layer)
+        self.head_dim, self.dropout = self.shape.head_dim, config.attention_dropout
+        self.window = spec.windows[layer] if spec.windows else None
+        self.heads = local_heads(self.shape.heads, self.shape.kv_heads, config.tp)
+        self._scale = None if scale in (None, self.head_dim**-0.5) else scale * self.head_dim**0.5
+        q, *kv = self.projections()
         shared = self.heads.shared_kv
-        fused = [([q], None), (kv, shared)] if shared else [([q, *kv], None)]
+        fused = [([q], None), (kv, shared)] if shared and kv else [([q, *kv], None)]
         self.qkv = nn.ModuleList(
             ColumnParallelLinear(config, parts, qkv_bias, shard) for parts, shard in fused
         )
-        self.q_norm = RMSNorm(config, f"{name}.q_norm", per_head=True) if qk_norm else None
-        self.k_norm = RMSNorm(config, f"{name}.k_norm", per_head=True) if qk_norm else None
-        self.out = RowParallelLinear(config, [f"{name}.o_proj"], q.width, q.share, output_bias)
+        self.q_norm: nn.Module | None = None
+        self.k_norm: nn.Module | None = None
+        if qk_norm:
+            self.q_norm = RMSNorm(config, f"{self.name}.q_norm", self.head_dim)
+            self.k_norm = RMSNorm(config, f"{self.name}.k_norm", self.head_dim) if kv else None
+        out = Projection.of_heads("", self.shape.heads, self.heads.query, self.head_dim)
+        self.out = RowParallelLinear(
+            config, f"{self.name}.o_proj", out.width, out.share, output_bias
+        )
+
+    def projections(self) -> list[Projection]:
+        """The layers that give the queries, the keys and the values."""
+        heads, kv_heads, size = self.shape
+        return [
+            Projection.of_heads(f"{self.name}.q_proj", heads, self.heads.query, size),
+            Projection.of_heads(f"{self.name}.k_proj", kv_heads, self.heads.kv, size),
+            Projection.of_heads(f"{self.name}.v_proj", kv_heads, self.heads.kv, size),
+        ]
 
     def forward(self, hidden: Tensor, batch: ModelInputs, rows: Tensor | None) -> Tensor:
         """From `[T, H]` to `[T, H]`. With `rows [L]`, only those rows of the result, `[L, H]`."""
         hidden = self.tp.enter(hidden)
         parts = [projection(hidden, batch) for projection in self.qkv]
         qkv = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        heads, kv_heads = qkv.unflatten(1, (-1, self.head_dim)), len(self.heads.kv)
-        if self.q_norm is None or self.k_norm is None:
-            q, k, v = split_and_rotate(heads, kv_heads, batch.cos, batch.sin)
-        else:
-            q, k, v = heads.split([len(self.heads.query), kv_heads, kv_heads], 1)
-            q = rotate(self.q_norm(q)[0], batch.cos, batch.sin)
-            k = rotate(self.k_norm(k)[0], batch.cos, batch.sin)
+        mixed = self.mix(qkv.unflatten(1, (-1, self.head_dim)), batch).flatten(1)
+        return self.out(mixed if rows is None else mixed.index_select(0, rows), batch)
+
+    def mix(self, qkv: Tensor, batch: ModelInputs) -> Tensor:
+        """From the heads of all projections, side by side, to the result `[T, heads, D]`."""
+        kv_heads = len(self.heads.kv)
+        if self.rotary and not self.q_norm:
+            return self.attend(*split_and_rotate(qkv, kv_heads, *batch.angles(self.rotary)), batch)
+        q, k, v = qkv.split([len(self.heads.query), kv_heads, kv_heads], 1)
+        q, k = self.placed(q, self.q_norm, batch), self.placed(k, self.k_norm, batch)
+        return self.attend(q, k, v, batch)
+
+    def placed(self, heads: Tensor, norm: nn.Module | None, batch: ModelInputs) -> Tensor:
+        """Normalize queries or keys, and rotate them to their positions."""
+        heads = norm(heads)[0] if norm else heads
+        return rotate(heads, *batch.angles(self.rotary)) if self.rotary else heads
+
+    def query_scale(self, batch: ModelInputs) -> Tensor | float | None:
+        """A further factor on the queries. The kernels apply `head_dim ** -0.5` themselves."""
+        return self._scale
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: ModelInputs, sinks: Tensor | None = None
+    ) -> Tensor:
+        if (scale := self.query_scale(batch)) is not None:
+            q = (q * scale).to(q.dtype)
         dropout = self.dropout * self.training
         with batch.seeded(f"{self.name} {self.tp.rank}") if dropout else nullcontext():
-            mixed = batch.attention_pattern.attend(q, k, v, self.window, dropout).flatten(1)
-        return self.out(mixed if rows is None else mixed.index_select(0, rows), batch)
+            return batch.attention_pattern.attend(q, k, v, self.window, dropout, sinks)

@@ -1,4 +1,4 @@
-"""The pre-norm transformer block."""
+"""The transformer block: attention and an MLP, each with a norm before it, after it or both."""
 
 from torch import Tensor, nn
 
@@ -10,18 +10,24 @@ class TransformerBlock(nn.Module):
     def __init__(
         self,
         config: ModelConfig,
-        name: str,
-        attention_norm: nn.Module,
-        attention: nn.Module,
-        mlp_norm: nn.Module,
-        mlp: nn.Module,
-        last: bool,
+        layer: int,
+        before: tuple[str, str] | None = ("input_layernorm", "post_attention_layernorm"),
+        after: tuple[str, str] | None = None,
+        residual_scale: float = 1.0,
     ) -> None:
+        """`before` and `after` name the norms on that side of the attention and of the MLP."""
         super().__init__()
-        self.attention_norm, self.attention = attention_norm, attention
-        self.mlp_norm, self.mlp = mlp_norm, mlp
-        self.labels_only = last and config.drops_unlabelled_rows
-        self.dropout = config.hidden_dropout
+        spec = config.spec
+        name = spec.block_name(layer)
+
+        def norm(names: tuple[str, str] | None, number: int) -> nn.Module | None:
+            return spec.norm(config, f"{name}.{names[number]}") if names else None
+
+        self.attention_norm, self.attention = norm(before, 0), spec.attention(config, layer)
+        self.mlp_norm, self.mlp = norm(before, 1), spec.mlp(config, layer)
+        self.attention_post_norm, self.mlp_post_norm = norm(after, 0), norm(after, 1)
+        self.labels_only = layer == spec.num_layers - 1 and config.drops_unlabelled_rows
+        self.dropout, self.residual_scale = config.hidden_dropout, residual_scale
         # Ranks that hold the same tokens must drop the same values, so they need the same seed.
         self.site = f"{name} {config.tp.rank * config.tp.sequence}"
 
@@ -32,10 +38,32 @@ class TransformerBlock(nn.Module):
 
         The last block may return only the rows that have a label, `[L, H]`.
         """
-        rows, rate = batch.label_rows if self.labels_only else None, self.dropout * self.training
-        normed, hidden = self.attention_norm(hidden, update)
-        update = batch.dropout(self.attention(normed, batch, rows), rate, f"{self.site} attention")
+        rows = batch.label_rows if self.labels_only else None
+        normed, hidden = _add_and_norm(self.attention_norm, hidden, update)
+        update = self.attention(normed, batch, rows)
+        update = self._finish(update, self.attention_post_norm, batch, "attention")
         if rows is not None:
             hidden = hidden.index_select(0, rows)
-        normed, hidden = self.mlp_norm(hidden, update)
-        return hidden, batch.dropout(self.mlp(normed, batch), rate, f"{self.site} mlp")
+        normed, hidden = _add_and_norm(self.mlp_norm, hidden, update)
+        update = self.feed_forward(normed, hidden, batch)
+        return hidden, self._finish(update, self.mlp_post_norm, batch, "mlp")
+
+    def feed_forward(self, normed: Tensor, hidden: Tensor, batch: ModelInputs) -> Tensor:
+        """`hidden` is the input before its norm, for a subclass that has a second branch."""
+        return self.mlp(normed, batch)
+
+    def _finish(
+        self, update: Tensor, norm: nn.Module | None, batch: ModelInputs, part: str
+    ) -> Tensor:
+        update = norm(update)[0] if norm else update
+        update = update if self.residual_scale == 1 else update * self.residual_scale
+        return batch.dropout(update, self.dropout * self.training, f"{self.site} {part}")
+
+
+def _add_and_norm(
+    norm: nn.Module | None, hidden: Tensor, update: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if norm:
+        return norm(hidden, update)
+    hidden = hidden if update is None else hidden + update
+    return hidden, hidden

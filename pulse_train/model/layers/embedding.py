@@ -19,8 +19,9 @@ def vocabulary_table(config: ModelConfig, role: ParameterRole, owner: bool = Tru
 
 
 class Embedding(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, scale: float = 1.0) -> None:
         super().__init__()
+        self.scale = scale
         self.tp, self.share = config.tp, config.tp.share(config.spec.vocab_size)
         self.weight = vocabulary_table(config, ParameterRole.EMBEDDING)
         self.neftune_alpha = config.neftune_alpha
@@ -33,6 +34,7 @@ class Embedding(nn.Module):
     def forward(self, batch: ModelInputs) -> Tensor:
         """From the batch's tokens `[T]` to `[T, H]`."""
         hidden = self._look_up(batch.tokens)
+        hidden = hidden if self.scale == 1 else hidden * self.scale
         if not (self.neftune_alpha and self.training):
             return hidden
         noise = batch.embedding_noise(hidden.shape[1], self.neftune_alpha).to(hidden.dtype)

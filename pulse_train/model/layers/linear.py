@@ -1,10 +1,10 @@
 """Tensor-parallel linear layers. One of them may fuse several of Hugging Face's layers.
 
-A layer may also be a stack of experts. Its input rows are then sorted by expert, and `ends [E]`
-says where each expert's rows end. A layer holds its own LoRA factors, which are split as it is.
+A layer holds its own LoRA factors, which are split as it is.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from pulse_train.distributed.layout import Shard
 from pulse_train.kernels.linear import linear
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.inputs import ModelInputs
-from pulse_train.model.placement import ExpertStack, TensorSlice, placement_of, whole
+from pulse_train.model.placement import TensorSlice, placement_of, whole
 from pulse_train.model.roles import ParameterRole
 
 _BIAS, _LORA_A, _LORA_B = ParameterRole.BIAS, ParameterRole.LORA_A, ParameterRole.LORA_B
@@ -26,6 +26,20 @@ class Projection(NamedTuple):
     name: str
     width: int
     share: range
+
+    @classmethod
+    def of_heads(cls, name: str, count: int, mine: range, size: int) -> "Projection":
+        """A layer with `count` heads of `size` outputs each, of which this rank has `mine`."""
+        return cls(name, count * size, range(mine.start * size, mine.stop * size))
+
+    @classmethod
+    def within(cls, name: str, parts: Sequence["Projection"]) -> list["Projection"]:
+        """The same `parts`, if they follow each other in the one layer `name`."""
+        *starts, width = accumulate((part.width for part in parts), initial=0)
+        return [
+            cls(name, width, range(start + part.share.start, start + part.share.stop))
+            for start, part in zip(starts, parts, strict=True)
+        ]
 
     def rows_of(self, tensor: str, *columns: int) -> TensorSlice:
         """This rank's rows of the layer's tensor with that name."""
@@ -49,21 +63,11 @@ class ParallelLinear(nn.Module):
         return self.tp.sum_gradient_of(parameter, placement_of(parameter).shards["tensor"])
 
     def _add_adapter(
-        self,
-        outputs: Tensor,
-        inputs: Tensor,
-        a: Tensor,
-        b: Tensor,
-        batch: ModelInputs,
-        ends: Tensor | None,
+        self, outputs: Tensor, inputs: Tensor, a: Tensor, b: Tensor, batch: ModelInputs
     ) -> Tensor:
-        """Add `inputs @ a.T @ b.T`, scaled. Experts' factors are stacked as PEFT stacks them."""
+        """Add `inputs @ a.T @ b.T`, scaled."""
         assert self.lora is not None
         rank, rate = self.lora.rank, self.lora.dropout * self.training
-        if ends is not None:
-            narrow = linear(batch.dropout(inputs, rate, self.site), a, ends=ends)
-            stacked = b.unflatten(1, (rank, -1)).permute(2, 0, 1).flatten(0, 1)
-            return outputs.add_(linear(narrow, stacked, ends=ends), alpha=self.lora.scale)
         if rate:
             sites = (f"{self.site} {number}" for number in range(len(a) // rank))
             masked = (batch.dropout(inputs, rate, site) for site in sites)
@@ -82,30 +86,23 @@ class ColumnParallelLinear(ParallelLinear):
         projections: Sequence[Projection],
         bias: bool = False,
         shard: Shard | None = None,
-        stack: ExpertStack | None = None,
         role: ParameterRole = ParameterRole.LINEAR,
     ) -> None:
-        """Give `shard` if several ranks hold the same rows.
-
-        In a `stack`, `projections` are the gate and the up projection of each expert in turn.
-        """
+        """Give `shard` if several ranks hold the same rows."""
         hidden, shard = config.spec.hidden_size, shard or config.tp.split
         rows = (each.rows_of("weight", hidden) for each in projections)
-        super().__init__(config, config.parameter(role, *rows, stack=stack, tensor=shard))
+        super().__init__(config, config.parameter(role, *rows, tensor=shard))
         rows = (each.rows_of("bias") for each in projections)
         self.bias = config.parameter(_BIAS, *rows, tensor=shard) if bias else None
         if config.lora is None:
             return
-        if stack is None:
-            rank = config.lora.rank
-            stems = [(config.adapter_of(each.name), each) for each in projections]
-            adapted = [each._replace(name=stem) for stem, each in stems if stem]
-            self._widths = [(len(each.share), bool(stem)) for stem, each in stems]
-        else:
-            rank, stem = config.lora.rank * stack.experts, config.adapter_of(stack.name)
-            _, width, gate = projections[0]
-            up = range(width + gate.start, width + gate.stop)
-            adapted = [Projection(stem, 2 * width, share) for share in (gate, up)] if stem else []
+        rank = config.lora.rank
+        stems = [(config.adapter_of(each.name), each) for each in projections]
+        adapted = [each._replace(name=stem) for stem, each in stems if stem]
+        self._widths = [
+            (sum(len(each.share) for each in parts), bool(config.adapter_of(name)))
+            for name, parts in groupby(projections, lambda each: each.name)
+        ]
         if adapted:
             names = dict.fromkeys(each.name for each in adapted)
             a = (Projection(n, rank, range(rank)).rows_of("lora_A.weight", hidden) for n in names)
@@ -113,51 +110,42 @@ class ColumnParallelLinear(ParallelLinear):
             self.lora_a = config.parameter(_LORA_A, *a, tensor=config.tp.replicated)
             self.lora_b = config.parameter(_LORA_B, *b, tensor=shard)
 
-    def forward(self, hidden: Tensor, batch: ModelInputs, ends: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
         bias = None if self.bias is None else self._synced(self.bias)
-        outputs = linear(hidden, self._synced(self.weight), bias, ends, self.quantized)
+        outputs = linear(hidden, self._synced(self.weight), bias, None, self.quantized)
         if self.lora_a is None or self.lora_b is None:
             return outputs
         a, b = self._synced(self.lora_a), self._synced(self.lora_b)
-        if ends is None:
-            # With a block-diagonal `b`, one product serves all the fused projections.
-            factors = iter(b.split([width for width, adapted in self._widths if adapted]))
-            blocks = [next(factors) if has else b.new_zeros(w, 0) for w, has in self._widths]
-            b = torch.block_diag(*blocks)
-        return self._add_adapter(outputs, hidden, a, b, batch, ends)
+        # With a block-diagonal `b`, one product serves all the fused projections.
+        factors = iter(b.split([width for width, adapted in self._widths if adapted]))
+        blocks = [next(factors) if has else b.new_zeros(w, 0) for w, has in self._widths]
+        return self._add_adapter(outputs, hidden, a, torch.block_diag(*blocks), batch)
 
 
 class RowParallelLinear(ParallelLinear):
     """From this rank's `share` of `width` inputs to `[T, H]`, summed over the ranks."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        names: Sequence[str],
-        width: int,
-        share: range,
-        bias: bool = False,
-        stack: ExpertStack | None = None,
+        self, config: ModelConfig, name: str, width: int, share: range, bias: bool = False
     ) -> None:
-        """`names` has one layer or, in a `stack`, one for each expert."""
         hidden = config.spec.hidden_size
-        parts = (TensorSlice(f"{n}.weight", (hidden, width), (range(hidden), share)) for n in names)
-        super().__init__(config, config.parameter(ParameterRole.LINEAR, *parts, stack=stack))
+        part = TensorSlice(f"{name}.weight", (hidden, width), (range(hidden), share))
+        super().__init__(config, config.parameter(ParameterRole.LINEAR, part))
         self.site += f" {config.tp.rank}"
-        self.bias = config.replicated(_BIAS, f"{names[0]}.bias", hidden) if bias else None
-        if config.lora and (stem := config.adapter_of(stack.name if stack else names[0])):
-            rank = config.lora.rank * len(names)
+        self.bias = config.replicated(_BIAS, f"{name}.bias", hidden) if bias else None
+        if config.lora and (stem := config.adapter_of(name)):
+            rank = config.lora.rank
             a = TensorSlice(f"{stem}.lora_A.weight", (rank, width), (range(rank), share))
             self.lora_a = config.parameter(_LORA_A, a)
             self.lora_b = config.replicated(_LORA_B, f"{stem}.lora_B.weight", hidden, rank)
 
-    def forward(self, inputs: Tensor, batch: ModelInputs, ends: Tensor | None = None) -> Tensor:
-        """Experts' outputs are not summed over the ranks here, but after they have been mixed."""
-        outputs = linear(inputs, self.weight, None, ends, self.quantized)
+    def forward(self, inputs: Tensor, batch: ModelInputs, partial: bool = False) -> Tensor:
+        """If `partial`, return this rank's term of the sum. Such a layer has no bias."""
+        outputs = linear(inputs, self.weight, None, None, self.quantized)
         if self.lora_a is not None and self.lora_b is not None:
             b = self._synced(self.lora_b)
-            outputs = self._add_adapter(outputs, inputs, self.lora_a, b, batch, ends)
-        if ends is not None:
+            outputs = self._add_adapter(outputs, inputs, self.lora_a, b, batch)
+        if partial:
             return outputs
         outputs = self.tp.leave(outputs)
         return outputs if self.bias is None else outputs + self.tp.outside(self.bias)

@@ -19,7 +19,7 @@ class LMHead(nn.Module):
         """`embedding` is the model's embedding, if this pipeline stage has it."""
         super().__init__()
         spec, self.config = config.spec, config
-        self.norm = spec.norm(config)
+        self.norm = spec.norm(config, f"{spec.prefix}norm")
         if spec.tied and embedding:
             self.weight, embedding.sparse = embedding.weight, config.device.type == "cpu"
         else:
@@ -44,15 +44,18 @@ class LMHead(nn.Module):
         hidden = tp.enter(self.norm(hidden, update)[0])
         if batch.label_rows is not None and not self.config.drops_unlabelled_rows:
             hidden = hidden.index_select(0, batch.label_rows)
+        hidden = hidden if spec.logit_scale == 1 else hidden * spec.logit_scale
         weight: Tensor = self.weight
         if self.lora:
             # The adapter becomes further columns of one product, which the fused loss can take.
             seen = batch.dropout(hidden, self.lora.dropout * self.training, spec.head_weight)
             narrow = linear(seen, tp.sum_gradient(self.lora_a)) * self.lora.scale
             hidden, weight = torch.cat([hidden, narrow], 1), torch.cat([weight, self.lora_b], 1)
+        cap = spec.logit_softcap
         if batch.labels is None:
-            return linear(hidden, weight)
-        targets = Targets(batch.labels - tp.share(spec.vocab_size).start, spec.vocab_size, tp)
+            logits = linear(hidden, weight)
+            return cap * torch.tanh(logits / cap) if cap else logits
+        targets = Targets(batch.labels - tp.share(spec.vocab_size).start, spec.vocab_size, tp, cap)
         if batch.label_weights is None:
             return token_losses(hidden, weight, targets)
         return summed_loss(hidden, weight, targets, batch.label_weights)

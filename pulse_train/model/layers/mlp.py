@@ -1,22 +1,34 @@
-"""The SwiGLU MLP, split along its width."""
+"""The gated MLP, split along its width."""
 
 from torch import Tensor, nn
 
-from pulse_train.kernels.elementwise import swiglu
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.inputs import ModelInputs
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig, name: str, bias: bool = False) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        name: str,
+        bias: bool = False,
+        width: int = 0,
+        fused: bool = False,
+    ) -> None:
+        """If `fused`, the model's files hold the gate and the up projection as one layer."""
         super().__init__()
-        width = config.spec.intermediate_size
-        self.tp, share = config.tp, config.mlp_share(width)
+        width = width or config.spec.intermediate_size
+        self.tp, self.activation, share = config.tp, config.spec.activation, config.mlp_share(width)
+        #: This rank's part of the width.
+        self.width = len(share)
         gate_up = [Projection(f"{name}.{part}_proj", width, share) for part in ("gate", "up")]
+        if fused:
+            gate_up = Projection.within(f"{name}.gate_up_proj", gate_up)
         self.gate_up = ColumnParallelLinear(config, gate_up, bias)
-        self.down = RowParallelLinear(config, [f"{name}.down_proj"], width, share, bias)
+        self.down = RowParallelLinear(config, f"{name}.down_proj", width, share, bias)
 
-    def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
-        """From `[T, H]` to `[T, H]`."""
-        return self.down(swiglu(self.gate_up(self.tp.enter(hidden), batch)), batch)
+    def forward(self, hidden: Tensor, batch: ModelInputs, partial: bool = False) -> Tensor:
+        """From `[T, H]` to `[T, H]`. If `partial`, the caller does `tp.enter` and `tp.leave`."""
+        gate_up = self.gate_up(hidden if partial else self.tp.enter(hidden), batch)
+        return self.down(self.activation(gate_up), batch, partial)

@@ -1,60 +1,96 @@
-"""A mixture of SwiGLU experts. Each expert is split over the tensor-parallel ranks."""
+"""A mixture of experts. Tensor parallelism splits each one, and expert parallelism their number."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pulse_train.kernels.elementwise import swiglu
+from pulse_train.kernels.routing import Routing
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.inputs import ModelInputs
-from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from pulse_train.model.layers.expert_linear import ExpertLinear
+from pulse_train.model.layers.linear import ColumnParallelLinear, Projection
 from pulse_train.model.placement import ExpertStack
 from pulse_train.model.roles import ParameterRole
 
 
-class MixtureOfExperts(nn.Module):
-    """All experts are one parameter, so every rank gathers the same under ZeRO 3."""
+class ExpertFormat(NamedTuple):
+    """How a family's files name and arrange a mixture of experts."""
 
-    def __init__(self, config: ModelConfig, name: str, gate: str, up: str, down: str) -> None:
-        """`gate`, `up` and `down` are the names of an expert's projections in the model's files."""
+    router: str = "gate"
+    #: An expert's first layers. If there is only one, gate and up take turns in its outputs.
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    #: Whether the router and the experts have biases.
+    bias: bool = False
+    #: Whether transformers' stacks are `[experts, inputs, outputs]`.
+    transposed: bool = False
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(
+        self,
+        config: ModelConfig,
+        name: str,
+        layer: int,
+        form: ExpertFormat | None = None,
+        normalize: bool = True,
+    ) -> None:
+        """If `normalize`, the weights of the experts that a token chose add up to 1."""
         super().__init__()
-        spec, width = config.spec, config.spec.intermediate_size
-        self.name, self.tp, self.balances = name, config.tp, bool(config.aux_loss_coef)
+        spec, form = config.spec, form or ExpertFormat()
+        self.layer, self.tp, self.ep = layer, config.tp, config.ep
         self.count, self.chosen = spec.num_experts, spec.experts_per_token
-        scores = Projection(f"{name}.gate", self.count, range(self.count))
+        self.normalize, self.balances = normalize, bool(config.aux_loss_coef)
+        self.activation: Callable[[Tensor], Tensor] = spec.activation
+        scores = Projection(f"{name}.{form.router}", self.count, range(self.count))
         self.router = ColumnParallelLinear(
-            config, [scores], shard=config.tp.replicated, role=ParameterRole.ROUTER
+            config, [scores], form.bias, config.tp.replicated, ParameterRole.ROUTER
         )
-        experts, share = [f"{name}.experts.{n}" for n in range(self.count)], config.mlp_share(width)
-        gate_up = [Projection(f"{e}.{half}", width, share) for e in experts for half in (gate, up)]
-        stack = ExpertStack(f"{name}.experts.gate_up_proj", self.count)
-        self.gate_up = ColumnParallelLinear(config, gate_up, stack=stack)
-        stack = ExpertStack(f"{name}.experts.down_proj", self.count)
-        names = [f"{expert}.{down}" for expert in experts]
-        self.down = RowParallelLinear(config, names, width, share, stack=stack)
+        width, share = spec.expert_size, config.mlp_share(spec.expert_size)
+        #: This rank's part of each expert's width.
+        self.width = len(share)
+        each = 2 // len(form.gate_up)
+        gate_up = [Projection.of_heads(half, width, share, each) for half in form.gate_up]
+        stack = ExpertStack(f"{name}.experts.gate_up_proj", self.count, form.transposed)
+        self.gate_up = ExpertLinear(config, stack, gate_up, bias=form.bias)
+        stack = stack._replace(name=f"{name}.experts.down_proj")
+        down = Projection(form.down, spec.hidden_size, range(spec.hidden_size))
+        self.down = ExpertLinear(config, stack, [down], Projection("", width, share), form.bias)
 
     def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
         """From `[T, H]` to `[T, H]`. No token is dropped: each gets all the experts it chose."""
         hidden = self.tp.enter(hidden)
+        return self.tp.leave(self.mix(hidden, *self.route(hidden, batch), batch))
+
+    def route(self, hidden: Tensor, batch: ModelInputs) -> tuple[Tensor, Tensor]:
+        """Return the fp32 weights and the numbers of each token's experts, both `[T, K]`."""
         probabilities = self.router(hidden, batch).float().softmax(-1)
         weights, choices = probabilities.topk(self.chosen)
+        loads = batch.copies @ torch.zeros_like(probabilities).scatter_(1, choices, 1)
+        batch.expert_loads[self.layer] = loads
         if self.balances and self.training:
-            batch.aux_losses[self.name] = self._aux_loss(probabilities, choices, batch.copies)
-        weights = (weights / weights.sum(-1, keepdim=True)).to(hidden.dtype)
-        ranked, order = choices.flatten().sort(stable=True)
-        # The ends of the experts' rows stay on the device. `bincount` would make the host wait.
-        ends = torch.searchsorted(
-            ranked, torch.arange(self.count, device=ranked.device), right=True
-        )
-        # Permutations only: a scatter that adds would round differently from run to run on a GPU.
-        rows = hidden.repeat_interleave(self.chosen, 0).index_select(0, order)
-        rows = self.down(swiglu(self.gate_up(rows, batch, ends)), batch, ends)
-        rows = rows.index_select(0, order.argsort()).unflatten(0, choices.shape)
-        return self.tp.leave((rows * weights[..., None]).sum(1))
+            loads = batch.step_loads[self.layer] if batch.step_loads else loads
+            batch.aux_losses[str(self.layer)] = self._aux_loss(batch.copies @ probabilities, loads)
+        return weights / weights.sum(-1, keepdim=True) if self.normalize else weights, choices
 
-    def _aux_loss(self, probabilities: Tensor, choices: Tensor, copies: Tensor) -> Tensor:
-        """The Switch Transformer's loss over this micro-batch. In balance it equals `chosen`."""
-        weights = copies / copies.sum().clamp(min=1)
-        shares = weights @ torch.zeros_like(probabilities).scatter_(1, choices, 1)
-        loss = self.count * shares @ (weights @ probabilities)
+    def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, batch: ModelInputs) -> Tensor:
+        """This tensor-parallel rank's term of the result `[T, H]`."""
+
+        def experts(rows: Tensor, ends: Tensor) -> Tensor:
+            return self.down(self.activation(self.gate_up(rows, batch, ends)), batch, ends)
+
+        routing = Routing(choices, self.count)
+        results = self.ep.run(routing.dispatch(hidden), routing.ends, experts)
+        return routing.combine(results, weights.to(hidden.dtype))
+
+    def _aux_loss(self, probabilities: Tensor, loads: Tensor) -> Tensor:
+        """The Switch Transformer's loss over the tokens in `loads`. In balance it equals `chosen`.
+
+        `probabilities [E]` is summed over this micro-batch, so the result is its part of the loss.
+        """
+        tokens = (loads.sum() / self.chosen).clamp(min=1)
+        loss = self.count * (loads / tokens) @ (probabilities / tokens)
         # Every tensor-parallel rank has this loss, and their gradients are summed.
         return loss.detach() + (loss - loss.detach()) / self.tp.size

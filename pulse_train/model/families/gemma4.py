@@ -1,0 +1,225 @@
+"""Gemma 4. By size, it has inputs for each layer, shared keys and values, or experts."""
+
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pulse_train.kernels.elementwise import rms_norm
+from pulse_train.kernels.linear import embedding
+from pulse_train.model.config import ModelConfig
+from pulse_train.model.families.gemma3 import NORMS_AFTER, NORMS_BEFORE, Gemma3, embedding_scale
+from pulse_train.model.files_spec import Multimodal
+from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.layers.attention import Attention, AttentionShape, local_heads
+from pulse_train.model.layers.block import TransformerBlock
+from pulse_train.model.layers.embedding import Embedding
+from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from pulse_train.model.layers.mlp import MLP
+from pulse_train.model.layers.moe import ExpertFormat, MixtureOfExperts
+from pulse_train.model.layers.norm import RMSNorm
+from pulse_train.model.placement import TensorSlice
+from pulse_train.model.roles import ParameterRole, constant
+
+
+class Gemma4(Gemma3):
+    model_type = "gemma4_text"
+    multimodal = Multimodal("gemma4")
+    stacks_experts = True
+    reads = ("final_logit_softcapping", "per_layer_config", "use_bidirectional_attention")
+    rope_types = (*Gemma3.rope_types, "proportional")
+    partial_rotary = True
+    norm_offset = 0.0
+
+    def __init__(self, config_json: dict[str, Any], hf_config: Any) -> None:
+        super().__init__(config_json, hf_config)
+        text = self.hf_config
+        self.logit_softcap = text.final_logit_softcapping
+        #: The width of the input that the embedding gives to each layer, or 0.
+        self.input_size: int = getattr(text, "hidden_size_per_layer_input", 0) or 0
+        if self.input_size:
+            self.token_tables = (f"{self.prefix}embed_tokens_per_layer.weight",)
+        if getattr(text, "enable_moe_block", False):
+            self.set_experts(text.num_experts, text.top_k_experts, text.moe_intermediate_size)
+        own, kinds = self.num_layers - text.num_kv_shared_layers, text.layer_types
+        latest = {kind: layer for layer, kind in enumerate(kinds[:own])}
+        #: The last layers take the keys and values of the latest earlier layer of their kind.
+        self.kv_sources = {n: latest.get(kinds[n], -1) for n in range(own, self.num_layers)}
+
+    def embedding(self, config: ModelConfig) -> Embedding:
+        return EmbeddingForEachLayer(config, self) if self.input_size else super().embedding(config)
+
+    def block(self, config: ModelConfig, layer: int) -> nn.Module:
+        return Gemma4Block(config, layer, self.input_size)
+
+    def attention(self, config: ModelConfig, layer: int) -> nn.Module:
+        return Gemma4Attention(config, layer, self.kv_sources)
+
+    def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
+        return MLP(config, f"{self.block_name(layer)}.mlp", width=self._dense_width(layer))
+
+    def _dense_width(self, layer: int) -> int:
+        double = self.hf_config.use_double_wide_mlp and layer in self.kv_sources
+        return self.intermediate_size * (2 if double else 1)
+
+    def active_width(self, layer: int) -> int:
+        return self._dense_width(layer) + self.experts_per_token * self.expert_size
+
+    def attention_shape(self, layer: int) -> AttentionShape:
+        own = self.hf_config.per_layer_config[layer]
+        return AttentionShape(own.num_attention_heads, own.num_key_value_heads, own.head_dim)
+
+    def carried(self, config: ModelConfig, layer: int) -> dict[str, int]:
+        later = range(layer, self.num_layers)
+        widths = {f"input {n}": self.input_size for n in later if self.input_size}
+        for source in sorted({self.kv_sources.get(n, layer) for n in later} - set(later)):
+            heads, kv_heads, size = self.attention_shape(source)
+            # Keys and values have all tokens, also where a rank has only some hidden states.
+            tokens = config.tp.size if config.tp.sequence else 1
+            width = tokens * len(local_heads(heads, kv_heads, config.tp).kv) * size
+            widths |= {f"keys {source}": width, f"values {source}": width}
+        return widths
+
+    def passes_through(self, name: str) -> bool:
+        # The published files have these also for the layers that compute no keys or values.
+        found = re.search(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", name)
+        return bool(found and int(found[1]) in self.kv_sources) or super().passes_through(name)
+
+    def unsupported(self) -> str | None:
+        if self.hf_config.use_bidirectional_attention == "all":
+            return "use_bidirectional_attention 'all'"
+        if -1 in self.kv_sources.values():
+            return "a num_kv_shared_layers that leaves a kind of layer without keys and values"
+        if self.input_size and self.hf_config.vocab_size_per_layer_input < self.vocab_size:
+            return "a vocab_size_per_layer_input below vocab_size"
+        return super().unsupported()
+
+    @property
+    def tensor_limit(self) -> tuple[int, str]:
+        limit = super().tensor_limit
+        return min(limit, (self.num_layers, "layers' inputs")) if self.input_size else limit
+
+
+class Gemma4Unified(Gemma4):
+    model_type = "gemma4_unified_text"
+    multimodal = Multimodal("gemma4_unified")
+
+
+class EmbeddingForEachLayer(Embedding):
+    """Also gives each layer an input of its own. A rank computes those of some of the layers."""
+
+    def __init__(self, config: ModelConfig, spec: Gemma4) -> None:
+        super().__init__(config, embedding_scale(spec.hidden_size, config.dtype))
+        self.size, self.layers, self.pad_id = (
+            spec.input_size,
+            spec.num_layers,
+            spec.hf_config.pad_token_id,
+        )
+        name, mine = f"{spec.prefix}per_layer_model_projection", config.tp.share(self.layers)
+        outputs = Projection.of_heads(name, self.layers, mine, self.size)
+        self.projection = ColumnParallelLinear(config, [outputs])
+        self.norm = RMSNorm(config, f"{spec.prefix}per_layer_projection_norm", self.size)
+        shape = spec.hf_config.vocab_size_per_layer_input, outputs.width
+        part = TensorSlice(spec.token_tables[0], shape, (range(shape[0]), outputs.share))
+        self.table = config.parameter(ParameterRole.LAYER_EMBEDDING, part)
+        self.table_scale = embedding_scale(self.size, config.dtype)
+        self._others = outputs.share.start, outputs.width - outputs.share.stop
+
+    def forward(self, batch: ModelInputs) -> Tensor:
+        hidden = super().forward(batch)
+        projected = self.projection(self.tp.enter(hidden), batch) * hidden.shape[1] ** -0.5
+        projected = self.norm(projected.unflatten(1, (-1, self.size)))[0].flatten(1)
+        found = embedding(batch.tokens, self.table, self.pad_id, False) * self.table_scale
+        inputs = self.tp.leave(F.pad((projected + found) * 2**-0.5, self._others))
+        batch.carried |= {f"input {n}": part for n, part in enumerate(inputs.split(self.size, 1))}
+        return hidden
+
+
+class Gemma4Attention(Attention):
+    def __init__(self, config: ModelConfig, layer: int, kv_sources: dict[int, int]) -> None:
+        text = config.spec.hf_config
+        self.layer, self.source, self.eps = layer, kv_sources.get(layer), text.rms_norm_eps
+        self.is_source, bias = layer in kv_sources.values(), text.attention_bias
+        self.values_are_keys = text.attention_k_eq_v and text.layer_types[layer] == "full_attention"
+        super().__init__(config, layer, qkv_bias=bias, output_bias=bias, qk_norm=True, scale=1.0)
+
+    def projections(self) -> list[Projection]:
+        count = 1 if self.source is not None else 2 if self.values_are_keys else 3
+        return super().projections()[:count]
+
+    def mix(self, qkv: Tensor, batch: ModelInputs) -> Tensor:
+        heads, kv_heads = len(self.heads.query), len(self.heads.kv)
+        if self.source is not None:
+            shared = (batch.carried[f"{kind} {self.source}"] for kind in ("keys", "values"))
+            q, (k, v) = qkv, (each.view(len(qkv), kv_heads, -1) for each in shared)
+        else:
+            q, *kv = qkv.split([heads, *[kv_heads] * (1 if self.values_are_keys else 2)], 1)
+            k = self.placed(kv[0], self.k_norm, batch)
+            v = rms_norm(kv[-1], qkv.new_ones(self.head_dim), self.eps).contiguous()
+            if self.is_source:
+                batch.carried |= {f"keys {self.layer}": k, f"values {self.layer}": v}
+        return self.attend(self.placed(q, self.q_norm, batch), k, v, batch)
+
+
+class Gemma4Experts(MixtureOfExperts):
+    """The router and the experts each have a norm of their own, and the result has a third."""
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        spec, vector = config.spec, ParameterRole.VECTOR
+        name, one = spec.block_name(layer), constant(1)
+        super().__init__(config, name, layer, ExpertFormat(router="router.proj"))
+        self.before = RMSNorm(config, f"{name}.pre_feedforward_layernorm_2")
+        self.after = RMSNorm(config, f"{name}.post_feedforward_layernorm_2")
+        self.scale = config.replicated(vector, f"{name}.router.scale", spec.hidden_size, init=one)
+        name += ".router.per_expert_scale"
+        self.expert_scales = config.replicated(vector, name, self.count, init=one)
+
+    def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
+        scale = self.tp.outside(self.scale).float() * hidden.shape[1] ** -0.5
+        normed = rms_norm(hidden, scale, self.before.eps)
+        weights, choices = self.route(self.tp.enter(normed), batch)
+        # A gather from a copy for each token, because a lookup's gradient adds in no fixed order.
+        scales = self.tp.sum_gradient(self.expert_scales).float().expand(len(choices), -1)
+        weights, inputs = weights * scales.gather(1, choices), self.tp.enter(self.before(hidden)[0])
+        return self.after(self.tp.leave(self.mix(inputs, weights, choices, batch)))[0]
+
+
+class Gemma4Block(TransformerBlock):
+    def __init__(self, config: ModelConfig, layer: int, input_size: int) -> None:
+        super().__init__(config, layer, NORMS_BEFORE, NORMS_AFTER)
+        self.layer, self.tp, name = layer, config.tp, config.spec.block_name(layer)
+        self.scalar = config.replicated(
+            ParameterRole.CONSTANT, f"{name}.layer_scalar", 1, init=constant(1)
+        )
+        self.experts = Gemma4Experts(config, layer) if config.spec.num_experts else None
+        if self.experts:
+            self.dense_norm = RMSNorm(config, f"{name}.post_feedforward_layernorm_1")
+        self.share = config.mlp_share(input_size) if input_size else None
+        if self.share is not None:
+            gate = Projection(f"{name}.per_layer_input_gate", input_size, self.share)
+            self.input_gate = ColumnParallelLinear(config, [gate])
+            self.input_projection = RowParallelLinear(
+                config, f"{name}.per_layer_projection", input_size, self.share
+            )
+            self.input_norm = RMSNorm(config, f"{name}.post_per_layer_input_norm")
+
+    def feed_forward(self, normed: Tensor, hidden: Tensor, batch: ModelInputs) -> Tensor:
+        dense = self.mlp(normed, batch)
+        return self.dense_norm(dense)[0] + self.experts(hidden, batch) if self.experts else dense
+
+    def forward(
+        self, hidden: Tensor, update: Tensor | None, batch: ModelInputs
+    ) -> tuple[Tensor, Tensor]:
+        hidden, update = super().forward(hidden, update, batch)
+        if self.share is not None:
+            hidden, own = hidden + update, self.tp.enter(batch.carried[f"input {self.layer}"])
+            if self.labels_only and batch.label_rows is not None:
+                own = own.index_select(0, batch.label_rows)
+            gate = F.gelu(self.input_gate(self.tp.enter(hidden), batch), approximate="tanh")
+            gated = gate * own[:, self.share.start : self.share.stop]
+            update = self.input_norm(self.input_projection(gated, batch))[0]
+        # A copy, because ZeRO 3 frees the parameter before the backward pass needs it.
+        scalar = torch.clone(self.scalar)
+        return hidden * scalar, update * scalar

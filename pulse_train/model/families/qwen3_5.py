@@ -1,0 +1,107 @@
+"""Qwen 3.5: mostly recurrent layers, with gated attention between them. Dense or with experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pulse_train.data.batching.micro_batcher import FlopCounts
+from pulse_train.model.config import ModelConfig
+from pulse_train.model.files_spec import Multimodal
+from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.layers.attention import Attention
+from pulse_train.model.layers.gated_delta_net import GatedDeltaNet
+from pulse_train.model.layers.linear import ColumnParallelLinear, Projection
+from pulse_train.model.layers.mlp import MLP
+from pulse_train.model.layers.moe import MixtureOfExperts
+from pulse_train.model.spec import ModelSpec
+
+
+class GatedAttention(Attention):
+    """In `q_proj`, each head's query is followed by a gate for its result."""
+
+    def projections(self) -> list[Projection]:
+        q, k, v = super().projections()
+        return [Projection.of_heads(q.name, q.width, q.share, 2), k, v]
+
+    def mix(self, qkv: Tensor, batch: ModelInputs) -> Tensor:
+        kv_heads = len(self.heads.kv)
+        both, k, v = qkv.split([2 * len(self.heads.query), kv_heads, kv_heads], 1)
+        q, gate = both.unflatten(1, (-1, 2)).unbind(2)
+        q, k = self.placed(q.contiguous(), self.q_norm, batch), self.placed(k, self.k_norm, batch)
+        return self.attend(q, k, v, batch) * torch.sigmoid(gate)
+
+
+class WithSharedExpert(MixtureOfExperts):
+    """Every token also passes one dense MLP, which has a gate of its own."""
+
+    def __init__(self, config: ModelConfig, name: str, layer: int) -> None:
+        super().__init__(config, name, layer)
+        width = config.spec.hf_config.shared_expert_intermediate_size
+        self.shared = MLP(config, f"{name}.shared_expert", width=width)
+        gate = Projection(f"{name}.shared_expert_gate", 1, range(1))
+        self.shared_gate = ColumnParallelLinear(config, [gate], shard=config.tp.replicated)
+
+    def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, batch: ModelInputs) -> Tensor:
+        shared, gate = self.shared(hidden, batch, partial=True), self.shared_gate(hidden, batch)
+        return super().mix(hidden, weights, choices, batch).addcmul(shared, gate.sigmoid())
+
+
+class Qwen35(ModelSpec):
+    model_type = "qwen3_5_text"
+    multimodal = Multimodal("qwen3_5")
+    reads = ("layer_types", "linear_num_key_heads")
+    partial_rotary = True
+    norm_offset = 1.0
+    recurrent = True
+    derives_head_dim = False
+
+    def attention(self, config: ModelConfig, layer: int) -> nn.Module:
+        if self._is_recurrent(layer):
+            return GatedDeltaNet(config, f"{self.block_name(layer)}.linear_attn")
+        bias = self.hf_config.attention_bias
+        return GatedAttention(config, layer, qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+    def _is_recurrent(self, layer: int) -> bool:
+        return self.hf_config.layer_types[layer] == "linear_attention"
+
+    def passes_through(self, name: str) -> bool:
+        # The layers for multi-token prediction, which only speculative decoding uses.
+        return name.startswith("mtp.") or super().passes_through(name)
+
+    def unsupported(self) -> str | None:
+        if self.hf_config.linear_num_value_heads % self.hf_config.linear_num_key_heads:
+            return "a linear_num_key_heads that does not divide linear_num_value_heads"
+        return super().unsupported()
+
+    @property
+    def tensor_limit(self) -> tuple[int, str]:
+        recurrent = self.hf_config.linear_num_key_heads, "key heads of the recurrent layers"
+        return min(super().tensor_limit, recurrent)
+
+    def attention_flops(self, layer: int) -> FlopCounts:
+        text = self.hf_config
+        if not self._is_recurrent(layer):
+            plain, gate = super().attention_flops(layer), self.num_heads * self.head_dim
+            return plain._replace(token=plain.token + 2 * self.hidden_size * gate)
+        keys = text.linear_num_key_heads * text.linear_key_head_dim
+        values = text.linear_num_value_heads * text.linear_value_head_dim
+        state = values * text.linear_key_head_dim
+        return FlopCounts(2 * self.hidden_size * (2 * keys + 3 * values) + 6 * state)
+
+
+class Qwen35Moe(Qwen35):
+    model_type = "qwen3_5_moe_text"
+    multimodal = Multimodal("qwen3_5_moe")
+    stacks_experts = True
+
+    def __init__(self, config_json: dict[str, Any], hf_config: Any) -> None:
+        super().__init__(config_json, hf_config)
+        text = self.hf_config
+        self.set_experts(text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size)
+
+    def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
+        return WithSharedExpert(config, f"{self.block_name(layer)}.mlp", layer)
+
+    def active_width(self, layer: int) -> int:
+        return super().active_width(layer) + self.hf_config.shared_expert_intermediate_size

@@ -1,0 +1,68 @@
+"""Gated DeltaNet (Yang et al., 2024): a recurrent layer in place of attention, split by heads."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pulse_train.errors import UserError
+from pulse_train.kernels.recurrent.convolution import causal_convolution
+from pulse_train.kernels.recurrent.delta_rule import gated_delta_rule
+from pulse_train.kernels.segments import Segments
+from pulse_train.model.config import ModelConfig
+from pulse_train.model.inputs import ONLY_CAUSAL_MASKS, ModelInputs
+from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from pulse_train.model.layers.norm import RMSNorm
+from pulse_train.model.roles import ParameterRole, constant
+
+
+def _log_decay_rate(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    return tensor.uniform_(0.01, 16, generator=generator).log_()
+
+
+class GatedDeltaNet(nn.Module):
+    """The state and the convolution start afresh in each sample, and fork with a shared prefix."""
+
+    def __init__(self, config: ModelConfig, name: str) -> None:
+        super().__init__()
+        text, self.tp = config.spec.hf_config, config.tp
+        keys, values = text.linear_num_key_heads, text.linear_num_value_heads
+        self.key_dim, self.value_dim = text.linear_key_head_dim, text.linear_value_head_dim
+        #: This rank's heads. Several value heads may share one key head.
+        self.key_heads = config.tp.share(keys)
+        self.value_heads = Projection.of_heads("", keys, self.key_heads, values // keys).share
+        key = Projection.of_heads("", keys, self.key_heads, self.key_dim)
+        value = Projection.of_heads(f"{name}.in_proj_z", values, self.value_heads, self.value_dim)
+        each_head = Projection(name, values, self.value_heads)
+        gates = [value, *(each_head._replace(name=f"{name}.in_proj_{letter}") for letter in "ba")]
+        self._widths = [len(part.share) for part in (key, key, value)]
+        self._gate_widths = [len(part.share) for part in gates]
+        qkv = Projection.within(f"{name}.in_proj_qkv", [key, key, value])
+        self.qkv, self.gates = (
+            ColumnParallelLinear(config, qkv),
+            ColumnParallelLinear(config, gates),
+        )
+        channels = Projection.within(f"{name}.conv1d", [key, key, value])
+        taps = (part.rows_of("weight", 1, text.linear_conv_kernel_dim) for part in channels)
+        self.convolution = config.parameter(ParameterRole.CONVOLUTION, *taps)
+        vector = ParameterRole.VECTOR
+        self.a_log = config.parameter(vector, each_head.rows_of("A_log"), init=_log_decay_rate)
+        self.dt_bias = config.parameter(vector, each_head.rows_of("dt_bias"), init=constant(1))
+        self.norm = RMSNorm(config, f"{name}.norm", self.value_dim, offset=0)
+        self.out = RowParallelLinear(config, f"{name}.out_proj", value.width, value.share)
+
+    def forward(self, hidden: Tensor, batch: ModelInputs, rows: Tensor | None) -> Tensor:
+        """From `[T, H]` to `[T, H]`. With `rows [L]`, only those rows of the result, `[L, H]`."""
+        segments = batch.attention_pattern
+        if not isinstance(segments, Segments):
+            raise UserError(ONLY_CAUSAL_MASKS)
+        hidden = self.tp.enter(hidden)
+        qkv = causal_convolution(self.qkv(hidden, batch), self.convolution.flatten(1), segments)
+        q, k, v = qkv.split(self._widths, 1)
+        q, k = q.unflatten(1, (-1, self.key_dim)), k.unflatten(1, (-1, self.key_dim))
+        gate, strength, step = self.gates(hidden, batch).split(self._gate_widths, 1)
+        decay = -self.a_log.float().exp() * F.softplus(step.float() + self.dt_bias)
+        v = v.unflatten(1, (-1, self.value_dim))
+        mixed = gated_delta_rule(q, k, v, decay, strength.sigmoid(), segments)
+        if rows is not None:
+            mixed, gate = mixed.index_select(0, rows), gate.index_select(0, rows)
+        return self.out(self.norm(mixed)[0].flatten(1) * F.silu(gate), batch)
