@@ -6,6 +6,9 @@ Tokens are taken to spread evenly over the experts, so a rank receives as many a
 from pulse_train.estimator.blocks import AttentionSizes, BlockSizes, MlpSizes, RecurrentSizes
 from pulse_train.estimator.job import Candidate, Job
 
+#: The delta rule keeps one state for this many tokens.
+_CHUNK = 64
+
 
 def kept_by_block(job: Job, candidate: Candidate, block: BlockSizes) -> float:
     """The bytes for each token."""
@@ -35,7 +38,9 @@ def _kept_by_attention(job: Job, layer: AttentionSizes) -> float:
 
 
 def _kept_by_recurrence(job: Job, layer: RecurrentSizes) -> float:
-    return job.width * (4 * (2 * layer.key + layer.value) + 3 * layer.value)
+    # q, k and v before and after the convolution. Then the result before and after its norm, the
+    # gate before and after its activation, and their product.
+    return job.width * (2 * (2 * layer.key + layer.value) + 5 * layer.value)
 
 
 def kept_by_mlps(job: Job, block: BlockSizes) -> float:
@@ -81,7 +86,7 @@ def in_attention(job: Job, block: BlockSizes) -> float:
     """The temporary bytes for each token in the backward pass of the attention."""
     layer, hidden = block.attention, job.model.spec.hidden_size
     if isinstance(layer, RecurrentSizes):
-        return 0
+        return _in_recurrence(job, layer)
     if job.device == "cpu":
         return 0
     qkv = layer.query + 2 * layer.kv
@@ -91,3 +96,12 @@ def in_attention(job: Job, block: BlockSizes) -> float:
     # A prefix tree takes several calls: fp32 totals, and q, the output and its gradient gathered.
     tree = 4 * qkv + 3 * job.width * layer.query
     return flowing + scratch + tree * job.share_prefixes
+
+
+def _in_recurrence(job: Job, layer: RecurrentSizes) -> float:
+    """The delta rule runs again, in fp32. The factors are fitted to its measured peaks."""
+    values = 2 * (layer.key + layer.value + layer.state / _CHUNK)
+    if job.device == "cuda" or job.width < 4:
+        # torch's version, since a GPU's host may lack a faster one. It also keeps what it solved.
+        values += 2 * layer.key + 6 * layer.value + 12 * _CHUNK * layer.value_heads
+    return 4 * values

@@ -27,6 +27,7 @@ class AttentionSizes(NamedTuple):
 class RecurrentSizes(NamedTuple):
     """`key` and `value` are the widths of all the key heads and of all the value heads."""
 
+    value_heads: int
     key: int
     value: int
     #: The number of values in the state of all heads.
@@ -73,8 +74,9 @@ def block_sizes(model: ModelConfig, block: Any) -> BlockSizes:
 
 def _attention_sizes(layer: Any) -> AttentionSizes | RecurrentSizes:
     if not isinstance(layer, Attention):
-        value = len(layer.value_heads) * layer.value_dim
-        return RecurrentSizes(len(layer.key_heads) * layer.key_dim, value, value * layer.key_dim)
+        heads, key = len(layer.value_heads), len(layer.key_heads) * layer.key_dim
+        value = heads * layer.value_dim
+        return RecurrentSizes(heads, key, value, state=value * layer.key_dim)
     heads, size = len(layer.heads.query), layer.head_dim
     query, kv = heads * size, len(layer.heads.kv) * size
     projected = sum(len(each.share) for each in layer.projections())

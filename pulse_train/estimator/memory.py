@@ -50,9 +50,12 @@ def _passes(
     by_block = {block: tokens * kept_by_block(job, candidate, block) for block in layer.kinds}
     in_flight = min(candidate.layout.pipeline - stage.number, job.micro_batches(candidate))
     if candidate.checkpoint_activations:
-        kept = in_flight * (stage.blocks + 1) * hidden
+        blocks = stage.blocks * hidden
     else:
-        kept = in_flight * (sum(count * by_block[block] for block, count in stage.kinds) + hidden)
+        blocks = sum(count * by_block[block] for block, count in stage.kinds)
+    # An embedding that gives each block an input also keeps what it computed them from.
+    carried = stage.carried[0] * (1 + stage.first) + stage.carried[1]
+    kept = in_flight * (blocks + hidden * (1 + carried / spec.hidden_size))
     table = job.width * layer.vocabulary * spec.hidden_size * (not job.has_main_grad(candidate))
     # A tied table's gradient from the head waits for the one from the embedding.
     waiting = table * (spec.tied and layer.trains_head and stage.first and stage.last)
@@ -67,8 +70,9 @@ def _passes(
         passes.append((kept, _loss(job, candidate, layer) + gradients.in_forward))
         if layer.trains_head:
             passes.append((kept, table + hidden + gradients.in_backward))
-    if stage.first and layer.trains_embedding:
-        passes.append((kept - kept / in_flight, table + backward))
+    if stage.first and layer.trained_table:
+        gradient = job.width * layer.trained_table * (not job.has_main_grad(candidate))
+        passes.append((kept - kept / in_flight, gradient + backward))
     return passes
 
 

@@ -11,6 +11,7 @@ from pulse_train.distributed.tensor_parallel import TensorParallel
 from pulse_train.estimator.blocks import BlockSizes, block_sizes
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.placement import placement_of
+from pulse_train.model.roles import ParameterRole
 from pulse_train.model.transformer import Transformer, blocks_by_stage
 
 
@@ -34,7 +35,7 @@ class StageSizes(NamedTuple):
     #: The bytes of each tensor, and the number of weights in each trained one.
     weight_sizes: tuple[int, ...]
     trained_sizes: tuple[int, ...]
-    #: The values for each token that arrive and leave beside the hidden state, for later blocks.
+    #: The values for each token beside the hidden state, before the blocks and after them.
     carried: tuple[int, int]
 
     @property
@@ -53,8 +54,12 @@ class LayerSizes:
         #: The different blocks of the whole model.
         self.kinds = list(dict.fromkeys(self._blocks))
         self.vocabulary = len(model.tp.share(model.spec.vocab_size))
-        self.trains_embedding, self.trains_head = (
-            layers[end].get_parameter("weight").requires_grad for end in (0, -1)
+        self.trains_head = layers[-1].get_parameter("weight").requires_grad
+        #: The number of weights in the embedding's largest trained table.
+        self.trained_table = max(
+            each.numel() * each.requires_grad
+            for each in self._parameters[0]
+            if placement_of(each).role in (ParameterRole.EMBEDDING, ParameterRole.LAYER_EMBEDDING)
         )
 
     def stages(self, count: int, expert: int) -> list[StageSizes]:
@@ -66,7 +71,7 @@ class LayerSizes:
         for number, blocks in enumerate(blocks_by_stage(self._model.spec, count)):
             first, last = number == 0, number == count - 1
             kinds = Counter(self._blocks[blocks.start : blocks.stop]).items()
-            carried = 0 if first else self._carried(blocks.start), self._carried(blocks.stop)
+            carried = self._carried(blocks.start), self._carried(blocks.stop)
             if (key := (first, last, frozenset(kinds), carried)) in stages:
                 continue
             layers = self._parameters[blocks.start + 1 - first : blocks.stop + 1 + last]

@@ -41,7 +41,8 @@ def traffic(job: Job, candidate: Candidate, stage: StageSizes) -> Traffic:
     exchanges = 6 if candidate.checkpoint_activations else 4
     sums = stage.blocks * exchanges + stage.first + stage.last
     tensor = sums * 2 * hidden * (1 - 1 / layout.tensor)
-    states = 2 - stage.first - stage.last + sum(stage.carried) / job.model.spec.hidden_size
+    back, onward = (1 + width / job.model.spec.hidden_size for width in stage.carried)
+    states = back * (not stage.first) + onward * (not stage.last)
     pipeline = states * hidden / candidate.token_shares
     # Each copy of a token goes to its expert and back in each pass, unless the expert is here.
     copies = sum(block.routed * number for block, number in stage.kinds)

@@ -19,7 +19,8 @@ from pulse_train.training import hardware
 from pulse_train.training.gpu_defaults import EarlierRun, decide, fixed_by
 from pulse_train.training.hardware import Gpu, Hardware, hardware_of, host_memory
 from pulse_train.training.setup import set_up
-from tests.estimator.test_plan import GIB, LLAMA_2_7B, ONE_COPY
+from tests.estimator.conftest import LLAMA_2_7B
+from tests.estimator.test_plan import GIB, ONE_COPY
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, run, train_on_rank
 
@@ -74,6 +75,19 @@ def test_what_the_user_gave_is_kept(given):
     config = decided(Hardware(4, 24), **given).config
     assert given.items() <= explicit(config).items()
     assert {"micro_batch_size", "zero_stage", "checkpoint_activations"} <= explicit(config).keys()
+
+
+def test_the_experts_are_divided_as_the_user_says_and_no_other_way():
+    # transformers' defaults for the family are those of Mixtral 8x7B: 87 GiB in bf16.
+    mixtral, gpus = {"model_type": "mixtral"}, Hardware(128, 80)
+    config, note, warning = decided(gpus, mixtral, expert_model_parallel_size=8)
+    assert (config.expert_model_parallel_size, config.zero_stage, warning) == (8, 1, None)
+    assert "--expert-model-parallel-size 8" in note
+    config = decided(gpus, mixtral).config
+    assert (config.expert_model_parallel_size, config.zero_stage) == (1, 3)
+    # Offload would fit, but divided experts cannot have it.
+    config, _, warning = decided(Hardware(8, 80), mixtral, expert_model_parallel_size=8)
+    assert not config.offload_optimizer and "may not fit" in warning
 
 
 def test_megatrons_names_count_as_given():
