@@ -18,6 +18,8 @@ from pulse_train.atomic import write_atomically
 
 #: Queries in a tile of attention, and keys in a block.
 ROWS = 64
+#: Tokens in a chunk of the delta rule.
+CHUNK = 32
 #: The most floats in a vector.
 LANES = 16
 
@@ -31,7 +33,7 @@ _FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared",
 _TIMEOUT_S = 120
 
 
-def call(name: str, *arguments: Tensor | int | ctypes.Structure) -> None:
+def call(name: str, *arguments: Tensor | int | ctypes.Structure, package: str = "") -> None:
     """Call a C kernel. Tensors and structures go as pointers, so the caller must check shapes."""
     if torch.is_grad_enabled():
         raise RuntimeError("pulse-train's layers have no second derivative: drop create_graph.")
@@ -41,25 +43,29 @@ def call(name: str, *arguments: Tensor | int | ctypes.Structure) -> None:
         else ctypes.c_int64(argument if isinstance(argument, int) else argument.data_ptr())
         for argument in arguments
     ]
-    getattr(library(), name)(*passed)
+    getattr(library(package), name)(*passed)
 
 
 @cache
-def library() -> ctypes.CDLL:
-    """Load the kernels for this processor. If that fails, the `OSError` says why."""
-    return load(instruction_set())
+def library(package: str = "") -> ctypes.CDLL:
+    """Load the kernels for this processor. If that fails, the `OSError` says why.
+
+    Each `package` below this one is a library of its own, which only the models that need it build.
+    """
+    return load(instruction_set(), package)
 
 
 def instruction_set() -> str:
     return torch.backends.cpu.get_cpu_capability()
 
 
-def load(instructions: str) -> ctypes.CDLL:
+def load(instructions: str, package: str = "") -> ctypes.CDLL:
     """Load the library from the cache, or build it. If both fail, the `OSError` says why."""
     if platform.system() != "Linux" or instructions not in _INSTRUCTIONS:
         raise OSError("the compiled ones need Linux and an x86 processor with AVX2")
-    flags = [*_FLAGS, *_INSTRUCTIONS[instructions], f"-DROWS={ROWS}"]
-    sources = [file.read_bytes() for file in sorted(_HERE.glob("*.[ch]"))]
+    flags = [*_FLAGS, *_INSTRUCTIONS[instructions], f"-DROWS={ROWS}", f"-DCHUNK={CHUNK}"]
+    files = sorted({*_HERE.glob("*.h"), *(_HERE / package).glob("*.[ch]")})
+    sources = [file.read_bytes() for file in files]
     digest = hashlib.sha256(repr((flags, sources, platform.libc_ver())).encode()).hexdigest()
     # This file is code, so it stays out of the token cache, which users may share.
     home = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
@@ -70,7 +76,7 @@ def load(instructions: str) -> ctypes.CDLL:
         if content == _with_checksum(content[: -hashlib.sha256().digest_size]):
             return ctypes.CDLL(str(cached))
     with TemporaryDirectory() as folder:
-        built = _build(flags, Path(folder))
+        built = _build(flags, [file for file in files if file.suffix == ".c"], Path(folder))
         # The home folder may be full, read-only or `noexec`. Then load the temporary file.
         with suppress(OSError):
             # Ranks that start together each build a copy. A killed rank could leave a stale lock.
@@ -85,12 +91,12 @@ def _with_checksum(content: bytes) -> bytes:
     return content + hashlib.sha256(content).digest()
 
 
-def _build(flags: list[str], folder: Path) -> Path:
+def _build(flags: list[str], files: list[Path], folder: Path) -> Path:
     # $CC is ignored: it may hold flags that change the rounding, or that suit only this host.
     if shutil.which("gcc") is None:
         raise OSError("gcc is not on PATH")
     built = folder / "kernels.so"
-    command = ["gcc", *flags, *map(str, sorted(_HERE.glob("*.c"))), "-o", str(built), "-lm"]
+    command = ["gcc", *flags, *map(str, files), "-o", str(built), "-lm"]
     try:
         done = subprocess.run(command, capture_output=True, errors="replace", timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:

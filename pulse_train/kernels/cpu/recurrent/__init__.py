@@ -1,0 +1,3 @@
+"""The C kernels of recurrent layers."""
+
+PACKAGE = "recurrent"

@@ -1,0 +1,83 @@
+"""The GPU's recurrent kernels over a tree, against each of its samples alone in fp64."""
+
+import pytest
+import torch
+
+from pulse_train.kernels.recurrent import choice, reference
+from pulse_train.kernels.recurrent.checks import fault_of
+from pulse_train.kernels.segments import Segments
+from tests.gpu.device import DEVICE, DTYPES, REAL
+from tests.kernels.test_recurrent import (
+    assert_close,
+    convolution_inputs,
+    exact,
+    random_tree,
+    results,
+    rule_inputs,
+    textbook_convolution,
+    textbook_rule,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def rule_on_the_device(seed, segments, dtype):
+    q, k, v, g, beta = rule_inputs(seed, segments.tokens, heads=(2, 4, 128, 128))
+    return [*(t.to(DEVICE, dtype) for t in (q, k, v)), g.to(DEVICE), beta.to(DEVICE, dtype)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_convolution(seed):
+    segments, dtype = random_tree(seed, DEVICE), list(DTYPES.values())[seed // 2]
+    inputs = [tensor.to(DEVICE, dtype) for tensor in convolution_inputs(seed, segments.tokens)]
+    ours = results(choice.gpu_offer(dtype).convolution, inputs, segments)
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    assert_close(ours, exact(textbook_convolution, inputs, segments), tolerance)
+
+
+def test_the_convolution_passes_its_first_check():
+    kernel = choice.gpu_offer(torch.bfloat16).convolution
+    assert fault_of("convolution", kernel, DEVICE, torch.bfloat16) is None
+
+
+@pytest.mark.parametrize(
+    ("installed", "dtype", "name"),
+    [(True, "bf16", "fla"), (True, "fp32", "triton"), (False, "bf16", "triton")],
+)
+def test_flash_linear_attention_is_offered_only_in_half_precision(
+    monkeypatch, installed, dtype, name
+):
+    monkeypatch.setattr(choice, "find_spec", lambda _: installed or None)
+    offer = choice.gpu_offer(DTYPES[dtype])
+    assert offer.name == name and (offer.delta_rule is reference.delta_rule) == (name != "fla")
+    assert ("pip install fla-core" in offer.remark) == (not installed)
+
+
+@pytest.mark.skipif(not REAL, reason="needs a GPU")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_delta_rule(seed, dtype):
+    if dtype != "fp32":
+        pytest.importorskip("fla.ops.gated_delta_rule")
+    kernels, segments = choice.choose_recurrent(DEVICE, DTYPES[dtype]), random_tree(seed, DEVICE)
+    assert kernels.name == ("triton" if dtype == "fp32" else "fla")
+    inputs = rule_on_the_device(seed, segments, DTYPES[dtype])
+    ours = results(kernels.delta_rule, inputs, segments)
+    assert_close(ours, exact(textbook_rule, inputs, segments), 1e-5 if dtype == "fp32" else 0.03)
+    assert all(map(torch.equal, ours, results(kernels.delta_rule, inputs, segments)))
+
+
+@pytest.mark.skipif(not REAL, reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_host_never_waits(dtype):
+    kernels, tree = choice.choose_recurrent(DEVICE, dtype), ([0, 70, 72, 150], [-1, 0, 0], DEVICE)
+    rule = rule_on_the_device(0, Segments(*tree), dtype)
+    convolution = [tensor.to(DEVICE, dtype) for tensor in convolution_inputs(0, 150)]
+    # The first round may compile and tune.
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            for kernel, inputs in ((kernels.delta_rule, rule), (kernels.convolution, convolution)):
+                kernel(*(t.requires_grad_() for t in inputs), Segments(*tree)).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
