@@ -23,13 +23,16 @@ from pulse_train.weights import adapter_folder
 from pulse_train.weights.model_source import ModelSource
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
+#: These say how images, video and sound are prepared for a model's towers.
+_PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def config_files_of(source: ModelSource, template: Template | None) -> dict[str, bytes]:
     """The configs, the start of the card, and the tokenizer with the templates of training."""
     spec, pretrained = source.spec, deepcopy(source.tokenizer.pretrained)
     generation = with_older_settings(source.generation, spec.config_json)
-    stops = stop_ids_of({"eos_token_id": spec.hf_config.eos_token_id} | generation)
+    ends = spec.config_json.get("eos_token_id") or spec.hf_config.eos_token_id
+    stops = stop_ids_of({"eos_token_id": ends} | generation)
     if template is not None:
         pretrained.chat_template = template.exported
         stops = list(dict.fromkeys([*stops, *template.stop_ids]))
@@ -37,6 +40,10 @@ def config_files_of(source: ModelSource, template: Template | None) -> dict[str,
     # With this mark, transformers would build the settings from config.json instead.
     generation.pop("_from_model_config", None)
     files = _source_files(source.tokenizer)
+    if spec.has_towers and (folder := source.folders.model):
+        files |= {
+            name: (folder.path / name).read_bytes() for name in filter(folder.has, _PROCESSOR)
+        }
     with TemporaryDirectory() as scratch:
         pretrained.save_pretrained(scratch)
         paths = [path for path in Path(scratch).rglob("*") if path.is_file()]
@@ -54,7 +61,7 @@ def exported_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     files, identity = checkpoint.config_files(), checkpoint.manifest["identity"]
     if _CONFIG in files:
         config, generation = json.loads(files[_CONFIG]), json.loads(files[_GENERATION])
-        files[_CONFIG] = as_json(with_rope(config, identity["settings"]["rope_parameters"]))
+        files[_CONFIG] = as_json(with_rope(config, identity["settings"].get("rope_parameters", {})))
         files[_GENERATION] = as_json(with_older_settings(generation, config))
     files[CARD] = card_of(checkpoint, files.get(CARD), adapter_folder.CONFIG in files)
     formats = data_sets(checkpoint).get("train", {}).get("shapes", {}).keys()
@@ -98,7 +105,7 @@ def adapter_files(source: ModelSource) -> dict[str, bytes]:
     return {
         adapter_folder.CONFIG: as_json(config),
         adapter_folder.NOTE: as_json(note),
-        CARD: card_head(base, adapter=True),
+        CARD: card_head(base, adapter=True, towers=source.spec.has_towers),
     }
 
 
@@ -109,5 +116,6 @@ def frozen_tables_to_save(source: ModelSource) -> list[TensorSpec]:
         tensor
         for name, tensor in tensor_specs(source.model_config()).items()
         if name in (source.spec.embedding_weight, source.spec.head_weight)
-        if not tensor.trained and (source.vocabulary_change or name in held)
+        if not tensor.trained
+        and (source.vocabulary_change or source.spec.transformers_name(name) in held)
     ]

@@ -2,23 +2,27 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from pulse_train.checkpoint.config_files import exported_files
-from pulse_train.checkpoint.files import LazyTensor
+from pulse_train.checkpoint.files import LazyTensor, copies_of
 from pulse_train.checkpoint.folder import Checksums, write_folder
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.checkpoint.portable import as_json
-from pulse_train.model.config import DTYPES
+from pulse_train.checkpoint.stacks import stacked, stacks_of
+from pulse_train.model.config import DTYPES, ModelConfig
 from pulse_train.model.placement import TensorSlice, WeightSource, whole
-from pulse_train.model.registry import all_families
+from pulse_train.model.registry import spec_of
 from pulse_train.model.spec import ModelSpec
+from pulse_train.model.tensors import tensor_specs
 from pulse_train.peft.lora import table_modules
 from pulse_train.weights import adapter_folder
+from pulse_train.weights.model_source import ModelSource
 
 SHARD_BYTES = 5 * 10**9
 
@@ -32,24 +36,45 @@ def export_checkpoint(
     entries = entries_of(checkpoint.tensors(), checkpoint.shapes, dtypes)
     config_files = exported_files(checkpoint)
     if adapter_folder.CONFIG in config_files:
-        family = all_families()[checkpoint.manifest["identity"]["settings"]["model_type"]]
-        weights = _as_adapter(entries, family, checkpoint.manifest["tied"])
+        names = checkpoint.manifest.get("adapter_names") or _older_adapter_names(checkpoint)
+        weights = [entry._replace(name=name) for entry in entries for name in names[entry.name]]
         return write_folder(output, {**config_files, "adapter_model.safetensors": weights}, earlier)
-    return write_folder(output, model_files(entries, config_files), earlier)
+    entries = stacked(entries, checkpoint.manifest.get("stacks", {}))
+    files = model_files(entries, config_files, checkpoint.passed_through())
+    return write_folder(output, files, earlier)
 
 
-def _as_adapter(entries: list[LazyTensor], family: type[ModelSpec], tied: bool) -> list[LazyTensor]:
-    """Rename the tensors for PEFT. It wants a tied table once for each of the two modules."""
-    head = table_modules(family)[1]
-    if tied:
-        tables = [entry for entry in entries if entry.name == family.embedding_weight]
-        entries = entries + [table._replace(name=family.head_weight) for table in tables]
-    wrapped = any(entry.name == f"{head}.lora_A.weight" for entry in entries)
-    names = {family.head_weight: f"{head}.base_layer.weight"} if wrapped else {}
-    return [
-        e._replace(name=adapter_folder.PREFIX + family.transformers_name(names.get(e.name, e.name)))
-        for e in entries
-    ]
+def adapter_names(spec: ModelSpec, names: Collection[str]) -> dict[str, list[str]]:
+    """PEFT's names for an adapter's tensors. It wants a tied table once for each of two modules."""
+    head = table_modules(spec)[1]
+    of_head = f"{head}.base_layer.weight" if f"{head}.lora_A.weight" in names else f"{head}.weight"
+    found = {n: [of_head if n == spec.head_weight else spec.transformers_name(n)] for n in names}
+    if spec.tied and spec.embedding_weight in found:
+        found[spec.embedding_weight].append(of_head)
+    return {name: [adapter_folder.PREFIX + key for key in keys] for name, keys in found.items()}
+
+
+def _older_adapter_names(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """Earlier releases stored no names. In their families, names depend on no size or setting."""
+    config = {
+        "model_type": checkpoint.manifest["identity"]["settings"]["model_type"],
+        "tie_word_embeddings": checkpoint.manifest["tied"],
+    }
+    return adapter_names(spec_of(config, str(checkpoint.folder)), checkpoint.shapes)
+
+
+def published_entries(
+    spec: ModelSpec, weights: WeightSource, dtype_of: Callable[[str], torch.dtype]
+) -> list[LazyTensor]:
+    """The language model's tensors, in the form that the family's published files have."""
+    shapes = {name: tensor.shape for name, tensor in tensor_specs(ModelConfig(spec)).items()}
+    entries = entries_of(weights, shapes, {name: dtype_of(name) for name in shapes})
+    return stacked(entries, stacks_of(spec))
+
+
+def passed_through(source: ModelSource) -> list[LazyTensor]:
+    """The tensors in the model's files that are no part of the language model."""
+    return copies_of(source.files, source.files.passed_through) if source.files else []
 
 
 def entries_of(
@@ -64,18 +89,17 @@ def entries_of(
 
 
 def model_files(
-    entries: list[LazyTensor], config_files: Mapping[str, bytes]
+    entries: list[LazyTensor], config_files: Mapping[str, bytes], copies: Sequence[LazyTensor] = ()
 ) -> dict[str, bytes | list[LazyTensor]]:
     """Return the files of a full model: the config files, the shards and their index."""
+    ((usual, _),) = Counter(entry.dtype for entry in entries).most_common(1)
+    config = _with_dtype(json.loads(config_files["config.json"]), usual)
+    entries = [*entries, *copies]
     shards: list[list[LazyTensor]] = [[]]
     for entry in entries:
         if shards[-1] and sum(held.size for held in shards[-1]) + entry.size > SHARD_BYTES:
             shards.append([])
         shards[-1].append(entry)
-    config = json.loads(config_files["config.json"])
-    ((usual, _),) = Counter(entry.dtype for entry in entries).most_common(1)
-    for key in {"dtype", "torch_dtype"} & config.keys() or ["dtype"]:
-        config[key] = str(usual).removeprefix("torch.")
     files: dict[str, bytes | list[LazyTensor]] = {**config_files, "config.json": as_json(config)}
     if len(shards) == 1:
         return files | {"model.safetensors": entries}
@@ -85,3 +109,11 @@ def model_files(
         "weight_map": {entry.name: file for file, shard in named.items() for entry in shard},
     }
     return files | named | {"model.safetensors.index.json": as_json(index)}
+
+
+def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """Set the type of the model, and of its language model if that has an entry of its own."""
+    keys, name = {"dtype", "torch_dtype"}, str(dtype).removeprefix("torch.")
+    if text := config.get("text_config"):
+        config = config | {"text_config": text | dict.fromkeys(keys & text.keys(), name)}
+    return config | dict.fromkeys(keys & config.keys() or ["dtype"], name)

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pulse_train.weights.files import FLOATS
+from pulse_train.weights.files import TYPES, FileWeights, StoredTensor
 
-_TYPE_NAMES = {dtype: name for name, dtype in FLOATS.items()}
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 class LazyTensor(NamedTuple):
@@ -23,11 +23,34 @@ class LazyTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    load: Callable[[], Tensor]
+    #: Gives the tensor, or else its pieces along the first dimension, so that few are held at once.
+    load: Callable[[], Tensor | Iterator[Tensor]]
+    #: A tensor that is only copied may hold anything, such as an infinite limit.
+    must_be_finite: bool = True
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def pieces(self) -> Iterator[Tensor]:
+        """Load the values in the tensor's type, as flat pieces."""
+        loaded = self.load()
+        for piece in [loaded] if isinstance(loaded, Tensor) else loaded:
+            yield piece.to("cpu", self.dtype).contiguous().view(-1)
+
+    def whole(self) -> Tensor:
+        first, *others = self.pieces()
+        return (torch.cat([first, *others]) if others else first).view(self.shape)
+
+
+def copies_of(files: FileWeights, tensors: Mapping[str, StoredTensor]) -> list[LazyTensor]:
+    """The `tensors` of `files`, to be written as they are."""
+    copies = []
+    for name, stored in sorted(tensors.items()):
+        assert stored.dtype is not None
+        load = partial(files.read_whole, stored)
+        copies.append(LazyTensor(name, stored.shape, stored.dtype, load, must_be_finite=False))
+    return copies
 
 
 class NotFinite(Exception):
@@ -72,12 +95,11 @@ def safetensors_chunks(entries: list[LazyTensor]) -> Iterator[Any]:
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for entry in entries:
-        yield _finite_bytes(entry)
+        yield from map(partial(_checked_bytes, entry), entry.pieces())
 
 
-def _finite_bytes(entry: LazyTensor) -> Any:
-    values = entry.load().to("cpu", entry.dtype).contiguous().view(-1)
+def _checked_bytes(entry: LazyTensor, values: Tensor) -> Any:
     # Any NaN makes both extremes NaN. Unlike `isfinite`, this needs no second tensor.
-    if values.numel() and not all(map(math.isfinite, values.aminmax())):
+    if entry.must_be_finite and values.numel() and not all(map(math.isfinite, values.aminmax())):
         raise NotFinite(entry)
     return values.view(torch.uint8).numpy()

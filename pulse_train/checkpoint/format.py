@@ -7,7 +7,7 @@ import json
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,17 +22,21 @@ from pulse_train.checkpoint.files import (
     LazyTensor,
     NotFinite,
     checksum,
+    copies_of,
     safetensors_chunks,
     write_file,
 )
 from pulse_train.distributed.world import World
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.model.placement import Box, TensorSlice, overlap, slices
+from pulse_train.weights.files import FileWeights
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
 #: The folder of the files that an exported model has beside its weights.
 CONFIG_FILES = "model-files"
+#: The file of the tensors that are no part of the language model, such as a vision tower's.
+PASSED_THROUGH = "passed-through.safetensors"
 
 
 class DamagedCheckpoint(Exception):
@@ -45,6 +49,7 @@ def write_checkpoint(
     state: dict[str, Any],
     config_files: Mapping[str, bytes],
     world: World,
+    passed_through: Sequence[LazyTensor] = (),
 ) -> None:
     """Write `folder` atomically. All ranks call this, each with its `(kind, part, values)`."""
     draft = folder.with_name(f"{folder.name}.partial")
@@ -86,6 +91,9 @@ def write_checkpoint(
                 files[path] = write_file(draft / path, [content])
     with together():
         files[name] = write_file(draft / name, safetensors_chunks(entries))
+        if passed_through and world.rank == 0:
+            chunks = safetensors_chunks(list(passed_through))
+            files[PASSED_THROUGH] = write_file(draft / PASSED_THROUGH, chunks)
     written = world.gather((name, files, pieces))
     with together():
         if world.rank == 0:
@@ -135,6 +143,12 @@ class Checkpoint:
     def config_files(self) -> dict[str, bytes]:
         names = [name for name in self.manifest["files"] if name.startswith(f"{CONFIG_FILES}/")]
         return {name.partition("/")[2]: (self.folder / name).read_bytes() for name in names}
+
+    def passed_through(self) -> list[LazyTensor]:
+        if PASSED_THROUGH not in self.manifest["files"]:
+            return []
+        files = FileWeights([self.folder / PASSED_THROUGH])
+        return copies_of(files, files.tensors)
 
     def tensors(self, kind: str = "weight") -> "CheckpointTensors":
         pieces = defaultdict(list)

@@ -25,7 +25,8 @@ _SETTINGS = (
     *("optimizer", "lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_warmup_iters"),
     *("lr_warmup_fraction", "adam_beta1", "adam_beta2", "adam_eps", "weight_decay", "clip_grad"),
     *("attention_dropout", "hidden_dropout", "bpe_dropout", "neftune_noise_alpha"),
-    *("router_aux_loss_coef", "lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"),
+    *("router_aux_loss_coef", "router_aux_loss_scope"),
+    *("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"),
     *("modules_to_save", "quantize", "objective", "reference_model", *ObjectiveOptions.LOSS_FIELDS),
 )
 _PEFT_USAGE = """
@@ -34,16 +35,30 @@ _PEFT_USAGE = """
 peft stops at the end tokens of the base model, so give it this adapter's generation config.
 
 ```python
-from peft import AutoPeftModelForCausalLM
-from transformers import GenerationConfig
-
-model = AutoPeftModelForCausalLM.from_pretrained(folder)
+{}
 model.generation_config = GenerationConfig.from_pretrained(folder)
 ```
 """
+_LOADING = """\
+from peft import AutoPeftModelForCausalLM
+from transformers import GenerationConfig
+
+model = AutoPeftModelForCausalLM.from_pretrained(folder)"""
+#: peft's own choice of a class may leave the towers out, and its modules then have other names.
+_LOADING_WITH_TOWERS = """\
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, GenerationConfig
+
+config = PeftConfig.from_pretrained(folder)
+base = AutoModelForImageTextToText.from_pretrained(
+    config.base_model_name_or_path, revision=config.revision
+)
+model = PeftModel.from_pretrained(base, folder)"""
 
 
-def card_head(base: ModelFolder | None, adapter: bool, load: str | None = None) -> bytes:
+def card_head(
+    base: ModelFolder | None, adapter: bool, load: str | None = None, towers: bool = False
+) -> bytes:
     """Return the card's metadata and its first lines. `load` is the value of `--load`."""
     metadata: dict[str, Any] = {
         "library_name": "peft" if adapter else "transformers",
@@ -58,7 +73,8 @@ def card_head(base: ModelFolder | None, adapter: bool, load: str | None = None) 
             origin += f" at commit {_code(base.commit)}"
     kind = "LoRA adapter" if adapter else "model"
     text = f"---\n{yaml.safe_dump(metadata)}---\n\n# Model card\n\n"
-    return f"{text}This {kind} was trained from {origin}.\n{_PEFT_USAGE * adapter}".encode()
+    usage = _PEFT_USAGE.format(_LOADING_WITH_TOWERS if towers else _LOADING)
+    return f"{text}This {kind} was trained from {origin}.\n{usage * adapter}".encode()
 
 
 def card_of(checkpoint: Checkpoint, head: bytes | None, adapter: bool) -> bytes:
@@ -86,6 +102,8 @@ def card_of(checkpoint: Checkpoint, head: bytes | None, adapter: bool) -> bytes:
     ]
     if config.get("objective", "sft") != "sft":
         config = config | {"overlong": "drop"}
+    if not config.get("router_aux_loss_coef"):
+        config = config | {"router_aux_loss_scope": None}
     settings = [(_code(flag(key)), _value(config[key])) for key in _SETTINGS if config.get(key)]
     own_loss = checkpoint.manifest["identity"].get("objective") != config.get("objective")
     text = (

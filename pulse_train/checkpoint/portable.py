@@ -24,7 +24,12 @@ def with_rope(config: Mapping[str, Any], rope: Mapping[str, Any]) -> dict[str, A
     """Return `config` with the settings `rope` under the keys that transformers 4 reads.
 
     Version 5 reads those too. Its own key is kept if it is there, and is given the same values.
+    Settings that those keys cannot hold stay as they are written: those inside a `text_config`,
+    those for each type of layer, those for a part of each head, and longrope's.
     """
+    partial = rope.get("partial_rotary_factor", 1) != 1 or "mrope_section" in rope
+    if "text_config" in config or partial or rope.get("rope_type") in (None, "longrope"):
+        return dict(config)
     scaling = {k: v for k, v in rope.items() if k not in ("rope_theta", "partial_rotary_factor")}
     if rope["rope_type"] == "yarn" and rope.get("factor") is None:
         original = rope["original_max_position_embeddings"]

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, TextStreamer
 from transformers.utils import logging
 
+from pulse_train.checkpoint.export import published_entries
 from pulse_train.config.data import template_arguments
 from pulse_train.config.runs import RunOptions
 from pulse_train.config.tools import ChatConfig
@@ -16,8 +18,6 @@ from pulse_train.data.templates.prompt import prompt_ids
 from pulse_train.distributed.device import claim_device, has_bf16
 from pulse_train.errors import UserError
 from pulse_train.launch.environment import ProcessInfo
-from pulse_train.model.config import ModelConfig
-from pulse_train.model.tensors import tensor_specs
 from pulse_train.printing import visible
 from pulse_train.training.newest_state import newest_model
 from pulse_train.weights.model_source import ModelSource
@@ -63,16 +63,24 @@ def _lines() -> Iterator[str]:
 
 
 def _load(source: ModelSource) -> Any:
-    """Build a transformers model with the merged weights. It does the generation."""
+    """Build transformers' language model, without any tower, from the merged weights."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     device, spec = claim_device(ProcessInfo()), source.spec
     dtype = torch.bfloat16 if has_bf16(device) else torch.float32
-    weights = source.merged
-    tensors = tensor_specs(ModelConfig(spec))
-    state = {name: weights.read(tensor.whole).to(dtype) for name, tensor in tensors.items()}
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(spec.hf_config)]
-    model = kind.from_pretrained(None, config=spec.hf_config, state_dict=state, dtype=dtype)
+    state = {}
+    for entry in published_entries(spec, source.merged, lambda _: dtype):
+        inner = entry.name.removeprefix(spec.prefix)
+        state["lm_head.weight" if entry.name == spec.head_weight else f"model.{inner}"] = (
+            entry.whole()
+        )
+    config = deepcopy(spec.hf_config)
+    config.tie_word_embeddings = spec.tied
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    # transformers' usual product for experts fails unless each row is a multiple of 16 bytes.
+    ragged = spec.num_experts and (spec.expert_size % 8 or spec.hidden_size % 8)
+    experts = {"experts_implementation": "eager"} if ragged else {}
+    model = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype, **experts)
     return model.to(device)
 
 

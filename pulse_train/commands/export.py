@@ -6,7 +6,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pulse_train.checkpoint.config_files import config_files_of
-from pulse_train.checkpoint.export import entries_of, export_checkpoint, model_files
+from pulse_train.checkpoint.export import (
+    export_checkpoint,
+    model_files,
+    passed_through,
+    published_entries,
+)
 from pulse_train.checkpoint.folder import write_folder
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.checkpoint.manager import checkpoints_in, folder_for, newest_intact
@@ -15,8 +20,7 @@ from pulse_train.commands.export_megatron import export_megatron
 from pulse_train.config.runs import RunOptions
 from pulse_train.config.tools import ExportConfig
 from pulse_train.errors import UserError
-from pulse_train.model.config import DTYPES, ModelConfig
-from pulse_train.model.tensors import tensor_specs
+from pulse_train.model.config import DTYPES
 from pulse_train.printing import show
 from pulse_train.weights import adapter_folder
 from pulse_train.weights.megatron_files import is_megatron
@@ -86,10 +90,9 @@ def _merge(adapter: Path, config: ExportConfig, output: Path) -> None:
             f"{source.folder.name} does not hold the weights that this adapter was trained on. "
             "Name those with --model."
         )
-    shapes = {name: t.shape for name, t in tensor_specs(ModelConfig(source.spec)).items()}
     # The default is fp32, because bf16 would round away much of a small adapter.
-    dtypes = dict.fromkeys(shapes, DTYPES[config.export_dtype or "fp32"])
-    entries = entries_of(source.merged, shapes, dtypes)
+    dtype = DTYPES[config.export_dtype or "fp32"]
+    entries = published_entries(source.spec, source.merged, lambda _: dtype)
     files = config_files_of(source, None)
     files[CARD] += training_part(adapter / CARD)
-    write_folder(output, model_files(entries, files))
+    write_folder(output, model_files(entries, files, passed_through(source)))

@@ -3,13 +3,12 @@
 from pathlib import Path
 
 from pulse_train.checkpoint.config_files import config_files_of
-from pulse_train.checkpoint.export import entries_of, model_files
+from pulse_train.checkpoint.export import model_files, published_entries
 from pulse_train.checkpoint.folder import write_folder
 from pulse_train.config.runs import TrainConfig
 from pulse_train.config.tools import ExportConfig
 from pulse_train.errors import UserError
-from pulse_train.model.config import DTYPES, ModelConfig
-from pulse_train.model.tensors import tensor_specs
+from pulse_train.model.config import DTYPES
 from pulse_train.printing import show
 from pulse_train.weights.megatron_files import step_folder
 from pulse_train.weights.model_source import resolve_model
@@ -27,8 +26,10 @@ def export_megatron(config: ExportConfig, path: Path, output: Path) -> None:
         )
     flags = {name: getattr(config, name) for name in ("model", "tokenizer", "qkv_order")}
     source = resolve_model(TrainConfig(load=str(step), **flags))
-    shapes = {name: t.shape for name, t in tensor_specs(ModelConfig(source.spec)).items()}
-    dtypes = {name: DTYPES[config.export_dtype or source.stored_as(name)] for name in shapes}
-    entries = entries_of(source.weights, shapes, dtypes)
+    entries = published_entries(
+        source.spec,
+        source.weights,
+        lambda name: DTYPES[config.export_dtype or source.stored_as(name)],
+    )
     write_folder(output, model_files(entries, config_files_of(source, None)))
     show(f"The model of {step} is in {output}")

@@ -1,6 +1,9 @@
 """Choosing the modules that get a LoRA adapter and those that train in full, as PEFT does."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from pulse_train.config.adapter import LoraOptions
 from pulse_train.errors import UserError, did_you_mean
@@ -10,6 +13,7 @@ from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import TensorSpec, tensor_specs
 
 _EITHER = {ParameterRole.LM_HEAD, ParameterRole.ROUTER}
+_ONLY_IN_FULL = {ParameterRole.EMBEDDING, ParameterRole.LAYER_EMBEDDING, ParameterRole.NORM}
 
 
 class LoraTargets:
@@ -27,7 +31,49 @@ class LoraTargets:
         #: These can get an adapter.
         self.linear = _with_roles(modules, {ParameterRole.LINEAR, *_EITHER})
         #: These can train in full beside an adapter.
-        self.full = _with_roles(modules, {ParameterRole.EMBEDDING, ParameterRole.NORM, *_EITHER})
+        self.full = _with_roles(modules, _ONLY_IN_FULL | _EITHER)
+        self._spec = spec
+        stacked = [tensor for tensor in tensors.values() if tensor.stacked]
+        #: To PEFT, each of these words may mean a stack of experts.
+        self._of_stacks = {
+            *_leaves(tensor.module for tensor in stacked),
+            *_leaves(tensor.name.rpartition(".")[0] for tensor in stacked),
+        }
+
+    def peft_keys(self, targets: Iterable[str], to_save: Iterable[str]) -> dict[str, Any]:
+        """The keys of a config under which PEFT picks the modules that these names pick here."""
+        towers, as_modules, as_parameters = self._spec.has_towers, [], []
+        for target in targets:
+            for module in filter(partial(_matches, target), self.linear):
+                tensor, longer = self.linear[module], max(target, _in_block(module), key=len)
+                # PEFT adapts the weight of a router or of a stack as a parameter, not as a module.
+                if tensor.stacked:
+                    as_parameters.append(target)
+                elif tensor.role is ParameterRole.ROUTER:
+                    # `exclude_modules` does not keep PEFT from a tower's parameters.
+                    as_parameters.append(f"{longer if towers else target}.weight")
+                else:
+                    as_modules.append(longer if target in self._of_stacks else target)
+        if towers:
+            to_save = _matching(list(to_save), self.full, "--modules-to-save")
+        keys: dict[str, Any] = {
+            "target_modules": list(dict.fromkeys(as_modules)),
+            "target_parameters": list(dict.fromkeys(as_parameters)) or None,
+            "modules_to_save": sorted(set(to_save)) or None,
+        }
+        if towers and as_modules:
+            inside = self._spec.transformers_name(self._spec.prefix)
+            keys["exclude_modules"] = f"(?!{re.escape(inside)}|{re.escape(self.head)}$).*"
+        return keys
+
+    def short_names(self, adapted: Collection[str]) -> list[str]:
+        """Targets that pick exactly the modules `adapted`."""
+        others = self.linear.keys() - set(adapted)
+        names = set()
+        for module in adapted:
+            short = (module.rpartition(".")[2], _in_block(module), module)
+            names.add(next(n for n in short if not any(_matches(n, other) for other in others)))
+        return sorted(names)
 
     def factor_names(self, adapted: Collection[str]) -> dict[str, str]:
         """For each adapted module, what the names of its two factors begin with in PEFT."""
@@ -41,7 +87,7 @@ class LoraTargets:
         return names
 
 
-def table_modules(spec: ModelSpec | type[ModelSpec]) -> list[str]:
+def table_modules(spec: ModelSpec) -> list[str]:
     """The names of the embedding and of the head as modules."""
     tables = spec.embedding_weight, spec.head_weight
     return [spec.transformers_name(name).removesuffix(".weight") for name in tables]
@@ -54,7 +100,7 @@ def new_lora(options: LoraOptions, spec: ModelSpec) -> LoraConfig:
     if not targets or "all-linear" in targets:
         usual = _leaves(_with_roles(modules.linear, {ParameterRole.LINEAR}))
         targets = [*usual, *(target for target in targets if target != "all-linear")]
-    targets = _without_aliases(targets, spec.lora_aliases)
+    targets = _without_aliases(targets, spec.lora_aliases, modules.linear)
     if embedding := next((name for name in targets if _matches(name, modules.embedding)), None):
         raise UserError(
             f"--lora-target-modules: pulse-train does not implement LoRA on {embedding}. "
@@ -68,28 +114,24 @@ def new_lora(options: LoraOptions, spec: ModelSpec) -> LoraConfig:
     if spec.tied and saved & tables and modules.head not in adapted:
         saved |= tables
         to_save += _leaves(tables)
-    # PEFT adapts the weight of a router or of a stack of experts as a parameter, not as a module.
-    as_parameters = {
-        target: target if tensor.stacked else f"{target}.weight"
-        for module, tensor in modules.linear.items()
-        for target in targets
-        if _matches(target, module) and (tensor.stacked or tensor.role is ParameterRole.ROUTER)
-    }
     rank, alpha = options.lora_rank, options.lora_alpha or 2 * options.lora_rank
     peft_config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "target_modules": [target for target in targets if target not in as_parameters],
-        "target_parameters": list(as_parameters.values()) or None,
-        "modules_to_save": sorted(set(to_save)) or None,
+        **modules.peft_keys(targets, to_save),
     }
     factors = modules.factor_names(adapted)
     return LoraConfig(rank, alpha / rank, options.lora_dropout, factors, saved, peft_config)
 
 
-def _without_aliases(targets: list[str], aliases: Mapping[str, str]) -> list[str]:
+def _without_aliases(
+    targets: list[str], aliases: Mapping[str, str], modules: Collection[str]
+) -> list[str]:
+    """An alias that is also the name of a dense layer means both that and the experts."""
+    leaves = _leaves(modules)
+    aliases = {alias: module for alias, module in aliases.items() if module in leaves}
     for module in set(aliases.values()):
         halves = [alias for alias in aliases if aliases[alias] == module]
         if len(halves) > 1 and len(set(halves) & set(targets)) == 1:
@@ -97,7 +139,9 @@ def _without_aliases(targets: list[str], aliases: Mapping[str, str]) -> list[str
                 f"--lora-target-modules: an expert's {halves[0]} and {halves[1]} are one weight in "
                 f"PEFT. Name both, or {module}."
             )
-    return sorted({aliases.get(target, target) for target in targets})
+    return sorted(
+        {aliases.get(target, target) for target in targets} | (set(targets) & set(leaves))
+    )
 
 
 def _with_roles(modules: dict[str, TensorSpec], roles: set[ParameterRole]) -> dict[str, TensorSpec]:
@@ -110,6 +154,11 @@ def _words(entries: Iterable[str]) -> list[str]:
 
 def _leaves(modules: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+
+
+def _in_block(module: str) -> str:
+    """A module's name after the number of its block."""
+    return re.sub(r"^.*?\.\d+\.", "", module)
 
 
 def _matches(target: str, module: str) -> bool:

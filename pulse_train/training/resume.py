@@ -74,10 +74,10 @@ def find_start(
             checkpoint=checkpoint, notes=[f"Taking the weights of {checkpoint.folder}."]
         )
     for key, value in checkpoint.manifest["identity"]["settings"].items():
-        if value != identity["settings"][key]:
+        if value != (now := identity["settings"].get(key)):
             raise UserError(
                 f"{checkpoint.folder} was trained with {key} = {value} in the model's config, not "
-                f"{identity['settings'][key]}. Undo that, or --finetune into a new --save."
+                f"{now}. Undo that, or --finetune into a new --save."
             )
     objective = checkpoint.manifest["identity"].get("objective", "sft")
     if objective != identity["objective"]:

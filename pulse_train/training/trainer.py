@@ -18,14 +18,16 @@ from pulse_train.checkpoint.config_files import (
     config_files_of,
     frozen_tables_to_save,
 )
-from pulse_train.checkpoint.export import export_checkpoint
+from pulse_train.checkpoint.export import adapter_names, export_checkpoint, passed_through
 from pulse_train.checkpoint.format import Checkpoint, write_checkpoint
+from pulse_train.checkpoint.stacks import stacks_of
 from pulse_train.data.templates.base import Template
 from pulse_train.distributed.device import keep_freed_memory
 from pulse_train.distributed.world import explaining_lost_contact
 from pulse_train.engine.engine import STATE_KINDS, Engine
 from pulse_train.launch.environment import command_process
 from pulse_train.model.placement import WeightSource
+from pulse_train.model.roles import ParameterRole
 from pulse_train.model.tensors import tensor_specs
 from pulse_train.reporting.run_directory import RunDirectory, record_failure
 from pulse_train.training.downloads import once_per_host
@@ -75,7 +77,12 @@ class Trainer:
         once_per_host(self.world, source.download)
         self.directory.hub_commits = source.folders.commits
         self._frozen_tables = frozen_tables_to_save(source)
-        saved = [*(tensor for tensor in tensors if tensor.trained), *self._frozen_tables]
+        constants = [t for t in tensors if t.role is ParameterRole.CONSTANT and not source.lora]
+        saved = [
+            *(tensor for tensor in tensors if tensor.trained),
+            *self._frozen_tables,
+            *constants,
+        ]
         self._shapes = {tensor.name: tensor.shape for tensor in saved}
         total = sum(math.prod(tensor.shape) for tensor in tensors)
         trainable = sum(math.prod(tensor.shape) for tensor in tensors if tensor.trained)
@@ -103,6 +110,9 @@ class Trainer:
         self.resumed_manifest = start.checkpoint.manifest if start.checkpoint and resumes else None
         self._saved = self.progress.iteration if self._start.own else None
         self._template = template
+        # The model holds these in the run's precision, which may be less than that of the files.
+        origin = start.checkpoint.tensors() if start.checkpoint else source.weights
+        self._constants = {t.name: (t.whole, origin.read(t.whole)) for t in constants}
 
     def start(
         self, model: nn.Module, total: int | None = None, validation: str | None = None
@@ -169,15 +179,22 @@ class Trainer:
             "source": source.folders.record(),
             "tied": source.spec.tied,
             "export_dtypes": {name: self._export_dtype(name) for name in self._shapes},
+            **self._export_form,
         }
         tensors = [(kind, *piece) for kind in STATE_KINDS for piece in self.engine.owned(kind)]
         if source.lora is None:
-            tensors += [("weight", *piece) for piece in self.engine.owned_frozen()]
+            tensors += [
+                ("weight", *piece)
+                for piece in self.engine.owned_frozen()
+                if piece[0].name not in self._constants
+            ]
         if self.world.rank == 0:
             parts = [table.whole for table in self._frozen_tables]
             tensors += [("weight", part, source.weights.read(part)) for part in parts]
+            tensors += [("weight", *piece) for piece in self._constants.values()]
         folder = manager.folder_for(path, progress.iteration)
-        write_checkpoint(folder, tensors, state, self._config_files, self.world)
+        copies = [] if source.lora else passed_through(source)
+        write_checkpoint(folder, tensors, state, self._config_files, self.world, copies)
         self._saved = progress.iteration
         with self.world.together():
             if self.world.rank == 0 and self.config.save_total_limit:
@@ -232,11 +249,23 @@ class Trainer:
             files |= adapter_files(source)
         return files
 
+    @cached_property
+    def _export_form(self) -> dict[str, Any]:
+        """What the export would otherwise have to ask the model's family."""
+        source = self.setup.model_source
+        if source.lora:
+            return {"adapter_names": adapter_names(source.spec, self._shapes)}
+        return {"stacks": stacks_of(source.spec)}
+
     def _export_dtype(self, name: str) -> str:
         """Trained weights keep the precision in which they were validated, others their own."""
         stored = self.setup.model_source.stored_as(name)
         untouched = not self.progress.iteration and self._start.checkpoint is None
-        return stored if untouched or stored == "fp32" else self.config.precision
+        return (
+            stored
+            if untouched or stored == "fp32" or name in self._constants
+            else self.config.precision
+        )
 
 
 def _adapter_identity(source: ModelSource) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,13 +12,15 @@ from pulse_train.config.adapter import LoraOptions
 from pulse_train.config.options import explicit, flag
 from pulse_train.errors import UserError
 from pulse_train.hub import ModelFolder, read_json
-from pulse_train.model.config import LoraConfig
+from pulse_train.model.config import LoraConfig, ModelConfig
 from pulse_train.model.placement import TensorSlice, whole
 from pulse_train.model.roles import ParameterRole
 from pulse_train.model.spec import ModelSpec
+from pulse_train.model.tensors import tensor_specs
 from pulse_train.peft.lora import LoraTargets, new_lora, table_modules
 from pulse_train.weights.adapter_config import MERGE_FIRST, check_keys, key_that_leaves_out
 from pulse_train.weights.files import FileWeights
+from pulse_train.weights.names import published_names
 
 CONFIG = "adapter_config.json"
 #: Our own note in an adapter's folder: how the base was quantized in training.
@@ -35,6 +37,27 @@ class AdapterFolder:
     note: dict[str, Any]
     #: Under the names that the tensors have in a transformers model.
     weights: FileWeights
+    #: The modules that had another name in the class that PEFT saved the adapter from.
+    _saved_as: dict[str, str] = field(default_factory=dict)
+
+    def adopt_names(self, spec: ModelSpec) -> None:
+        """Name the tensors as in the model's whole class, and drop idle adapters on its towers."""
+        held = self.weights.tensors
+        names = published_names(held, spec, tensor_specs(ModelConfig(spec)))
+        for key in sorted(held.keys() - names.keys()) if spec.has_towers else ():
+            stored = held.pop(key)
+            # Training on text leaves a tower's second factors at zero, where they change nothing.
+            if ".lora_A." not in key and (
+                ".lora_B." not in key or self.weights.read_whole(stored).any()
+            ):
+                raise UserError(
+                    f"{self.folder.path} changes {key}, and pulse-train adapts only the language "
+                    f"model. {MERGE_FIRST}"
+                )
+        for key, name in names.items():
+            if (name := spec.transformers_name(name)) != key and name not in held:
+                held[name] = held.pop(key)
+                self._saved_as[_module_of(name)] = _module_of(key)
 
     def lora(self, spec: ModelSpec, options: LoraOptions, dropout: float | None) -> LoraConfig:
         """Find the adapted modules from the tensors. Flags may repeat them, but not change them.
@@ -47,12 +70,14 @@ class AdapterFolder:
 
         def adapted(module: str) -> bool:
             if modules.linear[module].stacked:
-                named = module.endswith(stacks) or f"{module}.weight".endswith(stacks)
-                return named and f"{module.rpartition('.')[0]}.lora_A.weight" in names
+                owner, _, leaf = module.rpartition(".")
+                written = f"{self._saved_as.get(owner, owner)}.{leaf}"
+                named = written.endswith(stacks) or f"{written}.weight".endswith(stacks)
+                return named and f"{owner}.lora_A.weight" in names
             return f"{module}.lora_A.weight" in names
 
-        to_save, tables = self._to_save, {modules.embedding, modules.head}
-        saved = frozenset(m for m in modules.full if m.endswith(to_save) and f"{m}.weight" in names)
+        tables = {modules.embedding, modules.head}
+        saved = frozenset(m for m in modules.full if self._saves(m) and f"{m}.weight" in names)
         if self._keeps_tied(spec) and saved & tables:
             saved |= tables
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
@@ -74,7 +99,13 @@ class AdapterFolder:
         if dropout is None:
             dropout = self.config.get("lora_dropout") or 0.0
         dropout = given.get("lora_dropout", dropout)
-        return LoraConfig(rank, scale, dropout, found, saved, self.config)
+        config = self.config
+        if spec.has_towers or self._saved_as:
+            # The config may choose modules by other names than the export has, or in a tower.
+            unset = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
+            to_save = filter(self._saves, saved)
+            config = config | unset | modules.peft_keys(modules.short_names(found), to_save)
+        return LoraConfig(rank, scale, dropout, found, saved, config)
 
     def rows(self, spec: ModelSpec) -> int | None:
         """The number of rows in its own embedding or head, if it has one of them."""
@@ -83,7 +114,7 @@ class AdapterFolder:
 
     def unties(self, spec: ModelSpec) -> bool:
         """Whether this adapter gives a tied embedding and head different values."""
-        trains = [table.endswith(self._to_save) for table in table_modules(spec)]
+        trains = list(map(self._saves, table_modules(spec)))
         if (equal := self._tables_are_equal(spec)) is False:
             return True
         return not self._keeps_tied(spec) and any(trains) and not (equal and all(trains))
@@ -106,6 +137,9 @@ class AdapterFolder:
     def _to_save(self) -> tuple[str, ...]:
         return tuple(self.config.get("modules_to_save") or ())
 
+    def _saves(self, module: str) -> bool:
+        return self._saved_as.get(module, module).endswith(self._to_save)
+
     def _keeps_tied(self, spec: ModelSpec) -> bool:
         return spec.tied and bool(self.config.get("ensure_weight_tying"))
 
@@ -123,7 +157,9 @@ class AdapterFolder:
         for module in found:
             tensor = modules.linear[module]
             plain = not tensor.stacked and tensor.role is not ParameterRole.ROUTER
-            if plain and (key := key_that_leaves_out(self.config, module)):
+            if plain and (
+                key := key_that_leaves_out(self.config, self._saved_as.get(module, module))
+            ):
                 raise UserError(
                     f"{file}: {key} leaves out {module}, but the adapter has weights for it. "
                     "Restore the config that the adapter was saved with."
@@ -136,6 +172,10 @@ class AdapterFolder:
                         f"{file}: pulse-train does not implement modules_to_save = {name!r}, only "
                         f"embeddings, heads, norms and routers. {MERGE_FIRST}"
                     )
+
+
+def _module_of(key: str) -> str:
+    return re.sub(r"(\.lora_[AB])?\.\w+$", "", key)
 
 
 def _lora_values(options: LoraOptions) -> dict[str, Any]:

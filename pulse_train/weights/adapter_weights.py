@@ -9,7 +9,7 @@ from pulse_train.model.config import ModelConfig
 from pulse_train.model.placement import TensorSlice, WeightSource, slices
 from pulse_train.model.roles import ParameterRole
 from pulse_train.model.spec import ModelSpec
-from pulse_train.model.tensors import TensorSpec, tensor_specs
+from pulse_train.model.tensors import PlaceInStack, TensorSpec, tensor_specs
 from pulse_train.peft.quantization import Quantization
 from pulse_train.weights.files import FileWeights
 from pulse_train.weights.initial import InitialWeights
@@ -55,7 +55,7 @@ class MergedWeights:
         if lora is None or stem is None:
             return weight
         a, b = (self._tensors[f"{stem}.lora_{factor}.weight"].whole for factor in "AB")
-        (experts, *_), expert, first = tensor.stacked or ((1,), 0, 0)
+        (experts, *_), expert, first, _ = tensor.stacked or PlaceInStack((1,), 0, 0)
         # PEFT joins the experts' first factors row after row, and interleaves their second ones.
         a = a._replace(box=(range(expert * lora.rank, (expert + 1) * lora.rank), a.box[1]))
         b = b._replace(box=(range(first, first + len(weight)), b.box[1]))

@@ -6,26 +6,39 @@ import struct
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pulse_train.errors import UserError
-from pulse_train.model.placement import TensorSlice, slices, whole
+from pulse_train.model.placement import Box, TensorSlice, slices, whole
+from pulse_train.model.tensors import PlaceInStack
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+#: The types that a file may hold, by their names in safetensors.
+TYPES = FLOATS | {"BOOL": torch.bool, "C64": torch.complex64}
+TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+TYPES |= {f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
+TYPES |= {f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)}
 _DAMAGE = (SafetensorError, OSError, RuntimeError, ValueError, EOFError, LookupError, struct.error)
+
+
+class Encoding(Protocol):
+    def read(self, files: "FileWeights", box: Box) -> Tensor:
+        """Compute a rectangle of a tensor from the codes and scales that stand for it."""
 
 
 class StoredTensor(NamedTuple):
     file: Path
     key: str
     shape: tuple[int, ...]
+    #: None for a type that is not among `TYPES`.
     dtype: torch.dtype | None
-    #: For one expert's weight within a stack of all: the expert, and the weight's first row.
-    within: tuple[int, int] | None = None
+    #: Set for one expert's tensor, if the file holds a stack of all.
+    within: PlaceInStack | None = None
+    encoding: Encoding | None = None
 
     def check(self, shape: tuple[int, ...]) -> None:
         if self.shape != shape:
@@ -33,7 +46,7 @@ class StoredTensor(NamedTuple):
                 f"{self.file}: {self.key} is {list(self.shape)}, "
                 f"but the config calls for {list(shape)}."
             )
-        if self.dtype is None:
+        if self.dtype not in FLOATS.values():
             raise UserError(f"{self.file}: {self.key} is quantized. Give the original model.")
 
 
@@ -43,6 +56,8 @@ class FileWeights:
     def __init__(self, files: Iterable[Path], index: Mapping[str, Path] | None = None) -> None:
         """`index` says which file a tensor is taken from, if several hold it."""
         self.tensors: dict[str, StoredTensor] = {}
+        #: Tensors that are no part of the language model, and are only copied to its export.
+        self.passed_through: dict[str, StoredTensor] = {}
         self._unmappable: dict[Path, dict[str, Tensor]] = {}
         for file in files:
             try:
@@ -61,15 +76,23 @@ class FileWeights:
                 ) from None
 
     def read(self, part: TensorSlice) -> Tensor:
-        file, key, _, _, within = self.tensors[part.name]
-        index: tuple[int | slice, ...] = slices(part.box)
-        if within:
-            rows = part.box[0]
-            index = (within[0], slice(within[1] + rows.start, within[1] + rows.stop), index[1])
-        if file.suffix != ".safetensors":
-            return self._unpickle(file)[key].detach()[index]
-        with safe_open(file, "pt") as opened:
-            return opened.get_slice(key)[index]
+        return self.read_box(self.tensors[part.name], part.box)
+
+    def read_whole(self, stored: StoredTensor) -> Tensor:
+        return self.read_box(stored, whole(stored.shape))
+
+    def read_box(self, stored: StoredTensor, box: Box) -> Tensor:
+        if place := stored.within:
+            values = self.read_box(stored._replace(within=None), place.box_in_stack(box))[0]
+            return values.T if place.transposed else values
+        if stored.encoding:
+            return stored.encoding.read(self, box)
+        if stored.file.suffix != ".safetensors":
+            return self._unpickle(stored.file)[stored.key].detach()[slices(box)]
+        with safe_open(stored.file, "pt") as opened:
+            if not box:
+                return opened.get_tensor(stored.key)
+            return opened.get_slice(stored.key)[slices(box)]
 
     def fingerprint(self) -> str:
         """A digest of the start of each tensor: enough to tell one model from another."""
@@ -93,16 +116,16 @@ class FileWeights:
 
     def _contents(self, file: Path) -> Iterable[StoredTensor]:
         if file.suffix != ".safetensors":
-            floats = {dtype: dtype for dtype in FLOATS.values()}
+            known = {dtype: dtype for dtype in TYPES.values()}
             return [
-                StoredTensor(file, key, tuple(t.shape), floats.get(t.dtype))
+                StoredTensor(file, key, tuple(t.shape), known.get(t.dtype))
                 for key, t in self._unpickle(file).items()
                 if isinstance(t, Tensor)
             ]
         with safe_open(file, "pt") as opened:
             lazy = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
             return [
-                StoredTensor(file, key, tuple(t.get_shape()), FLOATS.get(t.get_dtype()))
+                StoredTensor(file, key, tuple(t.get_shape()), TYPES.get(t.get_dtype()))
                 for key, t in lazy.items()
             ]
 

@@ -81,6 +81,12 @@ class MegatronCheckpoint:
     def weights(self, spec: ModelSpec) -> MegatronWeights:
         """The weights of the model `spec`. The rows that pad the vocabulary are left out."""
         args, place = self._args, str(self.folder)
+        if not spec.fits_megatron:
+            raise UserError(
+                f"{place} is a checkpoint of Megatron-DeepSpeed, which cannot hold a "
+                f"{spec.model_type} model. Give --tokenizer in place of --model, to take the "
+                "checkpoint's own model."
+            )
         for name, value in (
             ("num_attention_heads", spec.num_heads),
             ("num_key_value_heads", spec.num_kv_heads),

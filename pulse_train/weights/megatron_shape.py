@@ -10,6 +10,7 @@ from pulse_train.errors import UserError
 from pulse_train.model.registry import all_families, spec_of
 from pulse_train.model.spec import ModelSpec
 from pulse_train.weights.megatron_checkpoint import checkpoint_to_load
+from pulse_train.weights.vocabulary import ID_KEYS
 
 _SIZES = {
     "num_layers": "num_hidden_layers",
@@ -47,15 +48,38 @@ def check_shape(options: ShapeOptions, spec: ModelSpec, place: str) -> None:
 
 
 def reshaped(options: ShapeOptions, spec: ModelSpec) -> ModelSpec:
-    """`spec` with the sizes that the flags give."""
-    changes = {key: value for key, (_, value) in _asked(options).items()}
-    changes = {k: v for k, v in changes.items() if v != getattr(spec.hf_config, k, v)}
-    source = spec.config_json | changes
+    """The language model of `spec` alone, with the sizes that the flags give."""
+    spec, asked = _without_towers(spec), _asked(options)
+    for key in asked.keys() & _SIZES.values():
+        if not hasattr(spec.hf_config, key):
+            raise UserError(
+                f"{asked[key][0]}: the config of a {spec.model_type} model has no {key}. Leave "
+                "the flag out, and set the sizes in a copy of its config.json."
+            )
+    changes = {k: v for k, (_, v) in asked.items() if v != getattr(spec.hf_config, k, v)}
+    source = spec.with_settings(changes)
     if {"hidden_size", "num_attention_heads"} & changes.keys() and spec.derives_head_dim:
         source.pop("head_dim", None)
     if "num_hidden_layers" in changes:
-        source.pop("layer_types", None)
+        # These have an entry for each layer. transformers makes new ones.
+        for key in ("layer_types", "no_rope_layers"):
+            source.pop(key, None)
     return spec_of(source, "the model that the flags describe")
+
+
+def _without_towers(spec: ModelSpec) -> ModelSpec:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if not spec.has_towers:
+        return spec
+    kind = spec.hf_config.model_type
+    ids = {key: spec.config_json[key] for key in ID_KEYS if spec.config_json.get(key) is not None}
+    own = {
+        "model_type": kind,
+        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]],
+        "tie_word_embeddings": spec.tied,
+    }
+    return spec_of(spec.text_json | ids | own, "the text_config of --model")
 
 
 def spec_from_flags(options: ShapeOptions, tokenizer: Tokenizer, length: int) -> ModelSpec:

@@ -21,6 +21,7 @@ from pulse_train.peft.lora import new_lora, table_modules
 from pulse_train.peft.quantization import Quantization
 from pulse_train.weights.adapter_folder import AdapterFolder, read_adapter
 from pulse_train.weights.adapter_weights import AdapterWeights, MergedWeights
+from pulse_train.weights.expanded import check_scheme
 from pulse_train.weights.files import FileWeights
 from pulse_train.weights.folders import Folders, find_folders
 from pulse_train.weights.initial import InitialWeights
@@ -140,6 +141,9 @@ def _base_model(
         base = reshaped(options, base)
     else:
         check_shape(options, base, name)
+        check_scheme(base.stored_quantization or {}, str(folder.path / "config.json"))
+    if adapter:
+        adapter.adopt_names(base)
     tokenizer = read_tokenizer(other_tokenizer or folder)
     source = ModelSource(options, tokenizer, None if options.from_scratch else folder, base, base)
     source.generation = folder.optional_json(_GENERATION)
@@ -156,15 +160,19 @@ def _base_model(
         if not adapts and tokenizer.size < old.size:
             cut = tokenizer.size
         change = VocabularyChange(old, tokenizer, base.vocab_size, rows or cut)
-        config_json = change.with_new_ids(base.config_json) | {"vocab_size": change.rows}
-        source.spec = spec_of(config_json, name)
+        source.spec = spec_of(change.config_of(base), name)
         source.generation = change.with_new_ids(source.generation)
         source.vocabulary_change = None if options.from_scratch else change
     elif rows and rows != base.vocab_size:
         source.vocabulary_change = VocabularyChange(tokenizer, tokenizer, base.vocab_size, rows)
-        source.spec = spec_of(base.config_json | {"vocab_size": rows}, name)
+        source.spec = spec_of(base.with_settings({"vocab_size": rows}), name)
     elif not old and options.from_scratch and tokenizer.size > base.vocab_size:
-        source.spec = spec_of(base.config_json | {"vocab_size": tokenizer.size}, name)
+        source.spec = spec_of(base.with_settings({"vocab_size": tokenizer.size}), name)
+    if base.token_tables and source.spec is not base:
+        raise UserError(
+            f"{name} has further tables with a row for each token ({min(base.token_tables)}), so "
+            "pulse-train cannot change its vocabulary. Keep the model's own tokenizer."
+        )
     if _lacks_rows(tokenizer, source.spec):
         remedy = (
             "Give the tokenizer that the adapter was trained with, or merge the adapter first."
@@ -205,15 +213,15 @@ def _add_adapter(source: ModelSource, adapter: AdapterFolder | None, options: Lo
         raise UserError("LoRA adapts a trained model. Leave --from-scratch out.")
     adapts_head = table_modules(spec)[1] in source.lora.adapted
     if spec.tied and (adapts_head or (adapter and adapter.unties(spec))):
-        source.spec = spec_of(spec.config_json | {"tie_word_embeddings": False}, "")
+        source.spec = spec_of(spec.with_settings({"tie_word_embeddings": False}), "")
     if adapter:
         held, tables = adapter.weights.tensors, (spec.embedding_weight, spec.head_weight)
         if source.spec.tied:
-            held.pop(spec.head_weight, None)
+            held.pop(spec.transformers_name(spec.head_weight), None)
         wanted = {
             spec.transformers_name(name): tensor.shape
             for name, tensor in tensor_specs(source.model_config()).items()
-            if tensor.trained or (name in tables and name in held)
+            if tensor.trained or (name in tables and spec.transformers_name(name) in held)
         }
         adapter.weights.check(wanted, str(adapter.folder.path))
 

@@ -11,7 +11,9 @@ from pulse_train.model.config import ModelConfig
 from pulse_train.model.placement import TensorSlice
 from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import TensorSpec, tensor_specs
+from pulse_train.weights.expanded import expand
 from pulse_train.weights.files import FileWeights, StoredTensor
+from pulse_train.weights.names import published_names
 
 #: The files that hold or list a model's weights, in the order in which transformers prefers them.
 WEIGHT_FILES = (
@@ -27,11 +29,19 @@ def open_model(folder: ModelFolder, spec: ModelSpec) -> FileWeights:
     tensors, embedding, head = weights.tensors, spec.embedding_weight, spec.head_weight
     for key in [key for key in tensors if key.endswith(_DERIVED)]:
         del tensors[key]
-    # A model that was saved without its head lacks the first part of each name.
-    prefix, missing = embedding.partition(".")[0], wanted.keys() - tensors.keys()
-    for key in [key for key in tensors if f"{prefix}.{key}" in missing]:
-        tensors[f"{prefix}.{key}"] = tensors.pop(key)
+    if spec.stored_quantization:
+        expand(weights, spec.stored_quantization)
+    for key, name in published_names(tensors, spec, wanted).items():
+        if name not in tensors:
+            tensors[name] = tensors.pop(key)
     _accept_transformers_names(tensors, list(wanted.values()), spec)
+    for key in sorted(filter(spec.passes_through, tensors.keys() - wanted.keys() - {head})):
+        stored = weights.passed_through[key] = tensors.pop(key)
+        if stored.dtype is None:
+            raise UserError(
+                f"{stored.file}: pulse-train cannot copy {key} to an export, because it does not "
+                "know its type. Give the original model."
+            )
     if spec.tied and head in tensors:
         shape = tensors.setdefault(embedding, tensors[head]).shape
         corner = (range(shape[0]), range(min(shape[1], 8)))
@@ -57,9 +67,7 @@ def _accept_transformers_names(
         elif tensor.stacked and (key := keys.get(spec.transformers_name(tensor.module))):
             tensors[key].check(tensor.stacked.shape)
             stacks.add(key)
-            tensors[tensor.name] = tensors[key]._replace(
-                shape=tensor.shape, within=tensor.stacked[1:]
-            )
+            tensors[tensor.name] = tensors[key]._replace(shape=tensor.shape, within=tensor.stacked)
     for key in stacks:
         del tensors[key]
 

@@ -16,7 +16,7 @@ from pulse_train.model.spec import ModelSpec
 #: A byte-level vocabulary writes each byte as a printable character.
 _LETTERS = bytes_to_unicode()
 _BYTES = {letter: byte for byte, letter in _LETTERS.items()}
-_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class TokenBytes:
@@ -95,7 +95,7 @@ class VocabularyChange:
     def with_new_ids(self, config: dict[str, Any]) -> dict[str, Any]:
         """Return a model config or a generation config with the ids of the new tokenizer."""
         moved = {old: new for new, old in self.kept.items()}
-        ours = {key: getattr(self._tokenizer.pretrained, key) for key in _ID_KEYS}
+        ours = {key: getattr(self._tokenizer.pretrained, key) for key in ID_KEYS}
         if isinstance(ends := config.get("eos_token_id"), list):
             kept = (moved[end] for end in ends if end in moved)
             ours["eos_token_id"] = list(dict.fromkeys([ours["eos_token_id"], *kept]))
@@ -103,6 +103,23 @@ class VocabularyChange:
         if config.get("pad_token_id") is None:
             del ours["pad_token_id"]
         return config | ours
+
+    def config_of(self, spec: ModelSpec) -> dict[str, Any]:
+        """The model's config with the rows and the ids of the new tokenizer."""
+        written = {
+            key: spec.config_json.get(key) or spec.text_json.get(key, spec.config_json.get(key))
+            for key in ID_KEYS
+        }
+        ids = self.with_new_ids(written)
+        if written["pad_token_id"] is None:
+            del ids["pad_token_id"]
+        config = spec.with_settings(ids | {"vocab_size": self.rows})
+        # A model with towers also names the tokens that stand for an image or a sound.
+        moved = {old: new for new, old in self.kept.items()}
+        for key, id in config.items() if spec.has_towers else ():
+            if key.endswith(("_token_id", "_token_index")) and key not in ID_KEYS:
+                config[key] = moved.get(id, id)
+        return config
 
 
 class RemappedWeights:

@@ -83,6 +83,7 @@ def state(folder):
         (kind, name): checkpoint.tensors(kind).read(TensorSlice(name, shape, whole(shape)))
         for kind in ("weight", "exp_avg", "exp_avg_sq")
         for name, shape in checkpoint.shapes.items()
+        if kind == "weight" or name in checkpoint.tensors(kind).pieces
     }
 
 

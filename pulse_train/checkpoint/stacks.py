@@ -1,0 +1,51 @@
+"""Joining the experts' tensors, for the families whose files hold them in stacks."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial, reduce
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from pulse_train.checkpoint.files import LazyTensor
+from pulse_train.model.config import ModelConfig
+from pulse_train.model.spec import ModelSpec
+from pulse_train.model.tensors import tensor_specs
+
+
+class Stack(TypedDict):
+    """A checkpoint stores these as JSON, so that its export needs no model family."""
+
+    shape: list[int]
+    transposed: bool
+    #: The names of the tensors in it, expert after expert.
+    parts: list[str]
+
+
+def stacks_of(spec: ModelSpec) -> dict[str, Stack]:
+    """The stacks that the family's published files hold, by name."""
+    stacks: dict[str, Stack] = {}
+    for tensor in tensor_specs(ModelConfig(spec)).values() if spec.stacks_experts else ():
+        if place := tensor.stacked:
+            empty = Stack(shape=list(place.shape), transposed=place.transposed, parts=[])
+            stacks.setdefault(tensor.module, empty)["parts"].append(tensor.name)
+    return stacks
+
+
+def stacked(entries: list[LazyTensor], stacks: Mapping[str, Stack]) -> list[LazyTensor]:
+    """Put each of `stacks` in the place of its parts."""
+    named = {entry.name: entry for entry in entries}
+    for name, stack in stacks.items():
+        parts = [named.pop(part) for part in stack["parts"]]
+        dtype = reduce(torch.promote_types, {part.dtype for part in parts})
+        named[name] = LazyTensor(
+            name, tuple(stack["shape"]), dtype, partial(_experts, stack, parts)
+        )
+    return [named[name] for name in sorted(named)]
+
+
+def _experts(stack: Stack, parts: list[LazyTensor]) -> Iterator[Tensor]:
+    each = len(parts) // stack["shape"][0]
+    for first in range(0, len(parts), each):
+        expert = torch.cat([part.whole() for part in parts[first : first + each]])
+        yield expert.T if stack["transposed"] else expert
