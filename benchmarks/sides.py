@@ -53,6 +53,8 @@ def trl_side(job: dict[str, Any], model: torch.nn.Module | None = None) -> dict[
 
     settings, gpu = dict(job["settings"]), torch.cuda.is_available()
     loading = {"attn_implementation": settings.pop("attention", "sdpa"), "dtype": torch.float32}
+    if experts := settings.pop("experts", None):
+        loading["experts_implementation"] = experts
     adapter = None
     if settings.pop("quantize", None):
         from transformers import BitsAndBytesConfig

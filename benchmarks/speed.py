@@ -3,6 +3,7 @@
     python benchmarks/speed.py                      # all workloads, TRL at its best settings
     python benchmarks/speed.py short --search       # try all of TRL's settings
     python benchmarks/speed.py short --method lora  # or qlora
+    python benchmarks/speed.py short --random qwen3-moe  # or qwen3.5
 
 Exits with 1 if the two sides' losses differ or a target is missed.
 """
@@ -19,6 +20,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import random_models
 import torch
 from workloads import DATA, MODEL, SEQ_LENGTH, WORKLOADS, as_record, draw_step
 
@@ -102,7 +104,10 @@ def sides_for(name: str, options: argparse.Namespace) -> list[tuple[str, str, di
     ):
         if asked:
             sides.append(("pulse-train", title, sides[0][2] | {"environment": environment}))
-    return sides + [("trl", title, method | s) for title, s in trl_settings(options.search).items()]
+    theirs = trl_settings(options.search)
+    if options.random and not GPU:
+        theirs = random_models.trl_settings(options.random)
+    return sides + [("trl", title, method | settings) for title, settings in theirs.items()]
 
 
 def compare(name: str, options: argparse.Namespace) -> bool:
@@ -165,6 +170,9 @@ def main() -> None:
         "--scale", type=int, default=8 if GPU else 1, help="multiplies a step's tokens"
     )
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument(
+        "--random", choices=random_models.SHAPES, help="a random model, with --model's tokenizer"
+    )
     parser.add_argument("--data", type=Path, default=DATA, help="holds NAME-train.jsonl.gz")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -172,7 +180,12 @@ def main() -> None:
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     if not GPU:
         print(f"kernels: {choose_kernels(torch.device('cpu'), torch.float32).remark}")
-    outcomes = [compare(name, options) for name in options.workloads or WORKLOADS]
+    with TemporaryDirectory() as folder:
+        if options.random:
+            options.model = random_models.save_random_model(
+                options.random, options.model, Path(folder)
+            )
+        outcomes = [compare(name, options) for name in options.workloads or WORKLOADS]
     sys.exit(0 if all(outcomes) else 1)
 
 

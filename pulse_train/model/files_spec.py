@@ -71,8 +71,8 @@ class FilesSpec:
             return name
         _, prefix, head = self.multimodal
         for old, new in (prefix, _NESTED if self.has_towers else "model."), (head, "lm_head."):
-            if name.startswith(old):
-                return new + name.removeprefix(old)
+            if f"{name}.".startswith(old):
+                return (new + f"{name}.".removeprefix(old))[:-1]
         return name
 
     def passes_through(self, name: str) -> bool:

@@ -2,6 +2,9 @@
 
 import ast
 import json
+import re
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,11 +12,12 @@ import torch
 from torch import nn
 
 import pulse_train
-from pulse_train import TrainConfig
+from pulse_train import EvalConfig, TrainConfig, UserError, evaluate
 from pulse_train.cli import dispatch
 from pulse_train.distributed.world import join_world
-from pulse_train.model.registry import all_families
-from tests.peft.test_lora import rounded_by_bitsandbytes
+from pulse_train.model.registry import all_families, spec_of
+from tests.peft.test_lora import held_out_loss, rounded_by_bitsandbytes
+from tests.support.models import reference_model
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, exported, train_on_rank
 
@@ -22,15 +26,45 @@ MLP = "model.layers.0.mlp"
 
 
 def test_no_other_file_names_a_family():
-    assert set(all_families()) == {"llama", "ministral", "mistral", "mixtral", "qwen2", "qwen3"}
-    for file in ROOT.rglob("*.py"):
+    assert {"llama", "gemma3", "gemma3_text"} < set(all_families())
+    for file in set(ROOT.rglob("*.py")) - set(ROOT.glob("model/families/*.py")):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         words = [getattr(node, key, "") for node in nodes for key in ("id", "name", "module")]
         words += [node.value for node in nodes if isinstance(node, ast.Constant)]
-        its_own = f"pulse_train.model.families.{file.stem}"
-        for family in (name for name, spec in all_families().items() if spec.__module__ != its_own):
-            named = [word for word in words if str(word).lower().rpartition(".")[2] == family]
-            assert named == [], file
+        named = {str(word).lower().rpartition(".")[2] for word in words}
+        assert named & set(all_families()) == set(), file
+
+
+def test_an_unknown_type_gets_the_families_and_the_page_on_adding_one():
+    with pytest.raises(UserError, match=r"'mamba' is not one of .*gpt_oss.*qwen3_moe") as refusal:
+        spec_of({"model_type": "mamba"}, "config.json")
+    assert (ROOT.parent / re.search(r"docs/\S+\.md", str(refusal.value))[0]).is_file()
+
+
+def test_the_family_in_the_docs_works_from_a_package_of_its_own(tiny, tmp_path):
+    page = (ROOT.parent / "docs/new-family.md").read_text()
+    (tmp_path / "my_families.py").write_text(
+        re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+        + "from transformers import AutoConfig, LlamaConfig\n"
+        + "AutoConfig.register('cool', type('Cool', (LlamaConfig,), {'model_type': 'cool'}))\n"
+    )
+    (installed := tmp_path / "mine-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text("[pulse_train.families]\ncool = my_families:Cool\n")
+    folder = shutil.copytree(tiny["model"], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "cool", "temperature": 4})
+    )
+    settings = {"model": folder, "data_path": tiny["valid_data_path"], "seq_length": 96}
+
+    def score():
+        sys.path.append(str(tmp_path))
+        return evaluate(EvalConfig(**settings))[0].loss
+
+    reference = reference_model(tiny["model"])
+    reference.model.norm.weight.data /= 4
+    assert on_ranks(1, score) == [held_out_loss(reference, tiny)]
 
 
 def add_a_family():
@@ -49,7 +83,7 @@ def add_a_family():
             super().__init__()
             hidden, other = config.spec.hidden_size, ParameterRole.OTHER
             self.wide = ColumnParallelLinear(config, [Projection(f"{name}.fc1", 64, range(64))])
-            self.narrow = RowParallelLinear(config, [f"{name}.fc2"], 64, range(64))
+            self.narrow = RowParallelLinear(config, f"{name}.fc2", 64, range(64))
             self.mix = config.replicated(other, f"{name}.mix_proj.weight", 7, 5, hidden, init=small)
             self.shift = config.replicated(other, f"{name}.shift", hidden, init=constant(0))
 
@@ -60,8 +94,8 @@ def add_a_family():
     class Odd(ModelSpec):
         model_type = "odd"
 
-        def mlp(self, config, block):
-            return OddMLP(config, f"{block}.mlp")
+        def mlp(self, config, layer):
+            return OddMLP(config, f"{self.block_name(layer)}.mlp")
 
     AutoConfig.register("odd", type("OddConfig", (LlamaConfig,), {"model_type": "odd"}))
     return Odd

@@ -47,7 +47,7 @@ RECURRENT = {
     "head_dim": 16,
     "linear_num_key_heads": 3,
     "linear_num_value_heads": 6,
-    "linear_key_head_dim": 8,
+    "linear_key_head_dim": 32,
     "linear_value_head_dim": 12,
     "rope_parameters": {
         "rope_theta": 1e4,

@@ -1,0 +1,59 @@
+"""Small models with random weights, in the proportions of published ones."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+SHAPES: dict[str, dict[str, Any]] = {
+    # Qwen3-30B-A3B at a quarter of its width, with half of its experts.
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "hidden_size": 512,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "num_experts": 64,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 192,
+        "norm_topk_prob": True,
+    },
+    # Qwen3.5-0.8B at half of its width. Three layers in four are recurrent.
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def save_random_model(name: str, tokenizer_of: str, folder: Path) -> str:
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_of)
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = AutoConfig.for_model(vocab_size=len(tokenizer), **SHAPES[name], **ids)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    print(f"{name}: {model.num_parameters():,} random parameters")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def trl_settings(name: str) -> dict[str, dict[str, Any]]:
+    """Small layers gain from batches even on a CPU, so each run tries several."""
+    found = {f"batch {size}": {"per_device_train_batch_size": size} for size in (1, 2, 4, 8)}
+    if "num_experts" not in SHAPES[name]:
+        # Packed, transformers' recurrent layers would carry each sample's state into the next.
+        return found
+    found["packed"] = {"packing": True}
+    found = {title: each | {"router_aux_loss_coef": 0.0} for title, each in found.items()}
+    return found | {"batch 4, a loop": found["batch 4"] | {"experts": "eager"}}
