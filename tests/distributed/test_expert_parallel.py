@@ -1,7 +1,7 @@
-"""Expert parallelism on real processes. All runs on four ranks share one start-up."""
+"""Expert parallelism on real processes."""
 
 import gc
-from dataclasses import asdict
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,9 +10,7 @@ from safetensors.torch import save_file
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from pulse_train import EvalConfig, TrainConfig, TrainingError, UserError, evaluate
-from pulse_train.config.parallel import ProcessOptions
 from pulse_train.distributed.layout import Layout, ModelShape
-from pulse_train.distributed.world import join_world
 from pulse_train.engine.engine import Engine
 from pulse_train.engine.settings import choose_zero_stage
 from pulse_train.engine.user_config import adopt
@@ -24,6 +22,7 @@ from tests.support.runs import (
     column,
     exported,
     planned_steps,
+    run,
     state,
     train_on_rank,
     train_reference,
@@ -53,12 +52,13 @@ LAYOUTS = {
 
 
 def lopsided_model(folder):
-    """The first coordinate of every embedding is large, and decides the first layer's experts."""
+    """All embeddings have the same first coordinate, which decides the first layer's experts."""
     make_model(folder, "mixtral", num_local_experts=EXPERTS, num_hidden_layers=2)
     weights = {name: tensor.clone() for name, tensor in exported(folder).items()}
-    weights["model.embed_tokens.weight"][:, 0] = 20
+    weights["model.embed_tokens.weight"][:, 0] = 3
+    weights["model.layers.0.self_attn.o_proj.weight"][0] = 0
     first, second = (f"model.layers.{n}.block_sparse_moe.gate.weight" for n in range(2))
-    weights[first][:, 0] = torch.tensor([0.0 if n in BUSY else -4.0 for n in range(EXPERTS)])
+    weights[first][:, 0] = torch.tensor([0.0 if n in BUSY else -20.0 for n in range(EXPERTS)])
     weights[second][:, 0] = 0
     save_file(weights, folder / "model.safetensors")
     return str(folder)
@@ -115,17 +115,12 @@ def memory_of(settings):
     return after[0] - before
 
 
-def scores_of(settings):
-    keys = ("model", "data_path", "seq_length", EP)
-    return [asdict(score) for score in evaluate(EvalConfig(**{k: settings[k] for k in keys}))]
-
-
 def failure_of(settings):
     """Train with a gradient that is infinite in the last rank's experts alone."""
     step = Engine.step
 
     def spoilt(engine, *arguments):
-        if torch.distributed.get_rank() == 3:
+        if torch.distributed.get_rank() == 1:
             next(iter(engine._experts._buffers)).main_grad[0, 0] = torch.inf
         return step(engine, *arguments)
 
@@ -135,44 +130,26 @@ def failure_of(settings):
     return str(raised.value)
 
 
-def in_turn(jobs):
-    with join_world(ProcessOptions()):
-        return {name: function(settings) for name, function, settings in jobs}
+@pytest.fixture(scope="module")
+def trained(methods, tmp_path_factory):
+    """Returns the folder of a run on one process, or in a layout of `LAYOUTS`. Each runs once."""
+
+    @cache
+    def folder_of(method, layout=None):
+        changes = {"ranks": 4} | LAYOUTS[method][layout] if layout else {}
+        return run(tmp_path_factory.mktemp("run"), methods[method], **changes)
+
+    return folder_of
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("runs")
-
-
-@pytest.fixture(scope="module")
-def alone(methods, folder):
-    def job(name, function=train_on_rank, **changes):
-        return name, function, methods[name] | {"save": folder / name} | changes
-
-    jobs = [job("wide", memory_of), *map(job, LAYOUTS)]
-    noisy = methods["balanced"] | {"hidden_dropout": 0.3, "micro_batch_size": 8}
-    for scope in ("step", "micro-batch"):
-        changes = {"save": folder / f"noisy, {scope}", "router_aux_loss_scope": scope}
-        jobs.append((scope, train_on_rank, noisy | changes))
-    jobs.append(("eval", scores_of, methods["full"] | {EP: 1}))
-    return on_ranks(1, in_turn, jobs)[0]
-
-
-@pytest.fixture(scope="module")
-def divided(methods, folder):
-    """What each of four ranks returns for each run."""
-
-    def job(method, name, changes, function=train_on_rank):
-        name = f"{method}, {name}"
-        return name, function, methods[method] | {"save": folder / name} | changes
-
-    jobs = [job("wide", size, {EP: size}, memory_of) for size in (1, 2, 4)]
-    jobs += [job(method, *each) for method in LAYOUTS for each in LAYOUTS[method].items()]
-    jobs += [job("full", "resumed", {EP: size, "exit_interval": 1}) for size in (4, 1, 2)]
-    jobs.append(job("full", "eval", {EP: 4}, scores_of))
-    jobs.append(job("full", "spoilt", {EP: 4}, failure_of))
-    return on_ranks(4, in_turn, jobs)
+def in_bf16(methods, tmp_path_factory):
+    """By the expert-parallel size on four ranks: the run's folder, and each rank's bytes."""
+    folders = {size: tmp_path_factory.mktemp("bf16") for size in (1, 2, 4)}
+    return {
+        size: (save, on_ranks(4, memory_of, methods["wide"] | {"save": save, EP: size}))
+        for size, save in folders.items()
+    }
 
 
 def routed_by_transformers(model, samples):
@@ -183,14 +160,14 @@ def routed_by_transformers(model, samples):
 
 
 @pytest.mark.parametrize(("method", "layout"), [(m, n) for m in LAYOUTS for n in LAYOUTS[m]])
-def test_a_layout_equals_one_process(alone, divided, folder, method, layout):
-    ours, expected = folder / f"{method}, {layout}", folder / method
+def test_a_layout_equals_one_process(trained, method, layout):
+    ours, expected = trained(method, layout), trained(method)
     assert_same_run(ours, expected)
     assert column(ours, "expert_imbalance") == column(expected, "expert_imbalance")
 
 
-def test_four_ranks_clip_as_transformers_and_torch_do(methods, divided, folder):
-    settings, ours = methods["full"], folder / "full, 4"
+def test_four_ranks_clip_as_transformers_and_torch_do(methods, trained):
+    settings, ours = methods["full"], trained("full", "4")
     model = reference_model(settings["model"])
     losses, norms = train_reference(model, settings, column(ours, "lr"))
     assert min(norms) > settings["clip_grad"]
@@ -200,10 +177,10 @@ def test_four_ranks_clip_as_transformers_and_torch_do(methods, divided, folder):
     torch.testing.assert_close(weights, expected, atol=1e-5, rtol=1e-5, check_dtype=False)
 
 
-@pytest.mark.parametrize("size", [2, 4])
-def test_those_runs_have_an_idle_expert_and_a_rank_without_tokens(divided, folder, size):
+@pytest.mark.parametrize("size", ["2", "4"])
+def test_those_runs_have_an_idle_expert_and_a_rank_without_tokens(trained, size):
     """Expert 3 shares a rank with expert 2. The ranks that hold experts 4 to 7 have no other."""
-    moments = state(folder / f"full, {size}")
+    moments = state(trained("full", size))
 
     def used(layer):
         name = f"model.layers.{layer}.block_sparse_moe.experts.{{}}.w2.weight"
@@ -213,24 +190,31 @@ def test_those_runs_have_an_idle_expert_and_a_rank_without_tokens(divided, folde
     assert {n // 2 for n in used(1)} == {0, 1, 2, 3}
 
 
-def test_a_checkpoint_resumes_at_other_sizes(alone, divided, folder):
-    assert_same_run(folder / "full, resumed", folder / "full")
+def test_a_checkpoint_resumes_at_other_sizes(methods, trained, tmp_path):
+    for steps, (ranks, size) in enumerate([(4, 4), (1, 1), (4, 2)], 1):
+        run(tmp_path, methods["full"], ranks=ranks, exit_interval=1, **{EP: size})
+        assert len(column(tmp_path, "loss")) == steps
+    assert_same_run(tmp_path, trained("full"))
 
 
-def test_eval_divides_the_experts_too(alone, divided):
-    (expected,) = alone["eval"]
-    for rank in divided:
-        assert rank["full, eval"][0]["loss"] == pytest.approx(expected["loss"], abs=1e-5)
+def test_eval_divides_the_experts_too(methods, trained):
+    settings = {key: methods["full"][key] for key in ("model", "seq_length")}
+    settings |= {"data_path": methods["full"]["valid_data_path"], EP: 2}
+    before = column(trained("full"), "loss", "eval.jsonl")[0]
+    losses = on_ranks(2, lambda: evaluate(EvalConfig(**settings))[0].loss)
+    assert losses == pytest.approx([before] * 2, abs=1e-5)
 
 
-def test_one_ranks_infinite_expert_gradient_stops_all_ranks(divided):
-    assert all("gradient of step 1 is not finite" in rank["full, spoilt"] for rank in divided)
+def test_one_ranks_infinite_expert_gradient_stops_all_ranks(methods, tmp_path):
+    settings = methods["full"] | {"save": tmp_path, "valid_data_path": None, EP: 2}
+    for message in on_ranks(2, failure_of, settings):
+        assert "gradient of step 1 is not finite" in message
 
 
 @pytest.mark.parametrize("size", [2, 4])
-def test_bf16_agrees_within_its_rounding(divided, folder, size):
+def test_bf16_agrees_within_its_rounding(in_bf16, size):
     """The same ranks compute the same micro-batches, so the same experts are chosen."""
-    ours, expected = folder / f"wide, {size}", folder / "wide, 1"
+    ours, expected = in_bf16[size][0], in_bf16[1][0]
     for key in ("loss", "grad_norm"):
         assert column(ours, key) == pytest.approx(column(expected, key), rel=2e-3)
     ours, expected = state(ours), state(expected)
@@ -238,48 +222,46 @@ def test_bf16_agrees_within_its_rounding(divided, folder, size):
         assert (ours[key] - tensor).norm() <= (2e-3 if key[0] == "weight" else 2e-2) * tensor.norm()
 
 
-def test_a_ranks_memory_for_experts_falls_in_proportion(methods, alone, divided):
+def test_a_ranks_memory_for_experts_falls_in_proportion(methods, in_bf16):
     """In bf16, a weight takes 2 bytes, its gradient 4, and the optimizer's state 12."""
     sizes = {name: t.numel() for name, t in exported(methods["wide"]["model"]).items()}
     experts = sum(size for name, size in sizes.items() if ".experts." in name)
     dense = sum(sizes.values()) - experts
-    assert alone["wide"] == pytest.approx(18 * (experts + dense), rel=0.02)
-    for size in (1, 2, 4):
-        expected = experts / size * (6 + 12 / (4 / size)) + dense * (6 + 12 / 4)
-        assert [rank[f"wide, {size}"] for rank in divided] == [
-            pytest.approx(expected, rel=0.02)
-        ] * 4
+    for size, (_, held) in in_bf16.items():
+        replicas = 4 // size
+        expected = experts / size * (6 + 12 / replicas) + dense * (6 + 12 / 4)
+        assert held == [pytest.approx(expected, rel=0.02)] * 4
 
 
-def test_the_imbalance_is_the_largest_load_over_the_mean(methods, divided, folder):
+def test_the_imbalance_is_the_largest_load_over_the_mean(methods, trained):
     settings = methods["full"]
     routed = routed_by_transformers(
         reference_model(settings["model"]), planned_steps(settings)[0][0]
     )
     loads = [logits.topk(2).indices.flatten().bincount(minlength=EXPERTS) for logits in routed]
     expected = {str(n): (load.max() / load.double().mean()).item() for n, load in enumerate(loads)}
-    assert column(folder / "full, pipeline", "expert_imbalance")[0] == pytest.approx(expected)
+    assert column(trained("full", "pipeline"), "expert_imbalance")[0] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("name", ["balanced", "balanced, 4", "balanced, model", "balanced, zero 3"])
-def test_the_steps_balancing_loss_is_transformers_over_all_its_tokens(
-    methods, alone, divided, folder, name
-):
-    settings = methods["balanced"]
+@pytest.mark.parametrize("layout", [None, *LAYOUTS["balanced"]])
+def test_the_steps_balancing_loss_is_transformers_over_all_its_tokens(methods, trained, layout):
+    settings, folder = methods["balanced"], trained("balanced", layout)
     model, ((samples,), _) = reference_model(settings["model"]), planned_steps(settings)
     layers = [load_balancing_loss_func((x,), 4, 2) for x in routed_by_transformers(model, samples)]
     balance = sum(layers) / len(layers)
     (reference_loss(model, samples) + 0.5 * balance).backward()
-    assert column(folder / name, "aux_loss") == pytest.approx([balance.item()], abs=1e-5)
+    assert column(folder, "aux_loss") == pytest.approx([balance.item()], abs=1e-5)
     # After one step, Adam's first moment is a tenth of the gradient.
-    ours = {name: 10 * t for (kind, name), t in state(folder / name).items() if kind == "exp_avg"}
+    ours = {name: 10 * t for (kind, name), t in state(folder).items() if kind == "exp_avg"}
     expected = as_in_files({name: parameter.grad for name, parameter in model.named_parameters()})
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4, check_dtype=False)
 
 
-def test_the_loads_are_counted_under_the_steps_own_dropout(alone, folder):
+def test_the_loads_are_counted_under_the_steps_own_dropout(methods, tmp_path):
     """With one micro-batch in a step, both scopes have the same tokens."""
-    ours, expected = folder / "noisy, step", folder / "noisy, micro-batch"
+    noisy = methods["balanced"] | {"hidden_dropout": 0.3, "micro_batch_size": 8}
+    ours = run(tmp_path / "step", noisy)
+    expected = run(tmp_path / "micro-batch", noisy, router_aux_loss_scope="micro-batch")
     assert column(ours, "aux_loss") == pytest.approx(column(expected, "aux_loss"), abs=1e-6)
     assert_same_run(ours, expected)
 

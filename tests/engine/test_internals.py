@@ -1,7 +1,8 @@
 """What `engine/internals.py` assumes of DeepSpeed. A failure here means that it has changed.
 
 The workarounds for a tied embedding on two pipeline stages change the trained weights, so
-`tests/distributed/test_layouts.py` covers them. `test_traffic.py` covers `reduce_to_owners`.
+`tests/distributed/test_layouts.py` covers them. `test_traffic.py` covers `reduce_to_owners`,
+and `tests/distributed/test_expert_parallel.py` covers `extend_gradient_norm`.
 """
 
 import json
