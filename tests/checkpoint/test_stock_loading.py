@@ -116,7 +116,7 @@ def as_trained(config):
         placement_of(parameter).fill(parameter.detach().view(-1), 0, weights)
     sample = load_data(config, source.tokenizer, 128).train[0]
     (batch,) = MicroBatcher(128).arrange(as_examples([sample])).micro_batches
-    inputs = replace(ModelInputs.of(batch, model.rotary, None, ""), labels=None)
+    inputs = replace(ModelInputs.of(batch, model.config.device, None, ""), labels=None)
     logits = model(None, inputs)
     text_ids = source.tokenizer.default_start + source.tokenizer.encode([TEXT])[0].tolist()
     rows = batch.label_rows.tolist()
