@@ -44,7 +44,14 @@ def export_checkpoint(
     return write_folder(output, files, earlier)
 
 
-def adapter_names(spec: ModelSpec, names: Collection[str]) -> dict[str, list[str]]:
+def export_form(source: ModelSource, names: Collection[str]) -> dict[str, Any]:
+    """What a checkpoint stores, so that its export need not ask the model's family."""
+    if source.lora:
+        return {"adapter_names": _adapter_names(source.spec, names)}
+    return {"stacks": stacks_of(source.spec)}
+
+
+def _adapter_names(spec: ModelSpec, names: Collection[str]) -> dict[str, list[str]]:
     """PEFT's names for an adapter's tensors. It wants a tied table once for each of two modules."""
     head = table_modules(spec)[1]
     of_head = f"{head}.base_layer.weight" if f"{head}.lora_A.weight" in names else f"{head}.weight"
@@ -60,7 +67,7 @@ def _older_adapter_names(checkpoint: Checkpoint) -> dict[str, list[str]]:
         "model_type": checkpoint.manifest["identity"]["settings"]["model_type"],
         "tie_word_embeddings": checkpoint.manifest["tied"],
     }
-    return adapter_names(spec_of(config, str(checkpoint.folder)), checkpoint.shapes)
+    return _adapter_names(spec_of(config, str(checkpoint.folder)), checkpoint.shapes)
 
 
 def published_entries(

@@ -13,6 +13,7 @@ from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.world import World
 from pulse_train.errors import UserError
 from pulse_train.weights.megatron_files import is_megatron, step_folder
+from pulse_train.weights.model_source import ModelSource
 
 _SIZES = ("global_batch_size", "rampup_batch_size")
 #: What decides the samples of a step. The first three are fingerprints.
@@ -33,6 +34,18 @@ class StartingPoint:
 def identity_of(config: TrainConfig, **fingerprints: str | None) -> dict[str, Any]:
     """Return the settings that must stay the same when a run resumes."""
     return {key: getattr(config, key) for key in _ORDER[3:]} | fingerprints
+
+
+def adapter_identity(source: ModelSource) -> dict[str, Any] | None:
+    """The settings that an adapter's weights depend on, under the names of their flags."""
+    if source.lora is None:
+        return None
+    quantization = source.quantization
+    return {
+        "lora_alpha": source.lora.peft_config.get("lora_alpha"),
+        "quantize": quantization.kind if quantization else "none",
+        "double_quant": quantization.double if quantization else True,
+    }
 
 
 def find_start(

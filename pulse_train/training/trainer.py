@@ -8,7 +8,6 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from torch import nn
 
@@ -18,9 +17,8 @@ from pulse_train.checkpoint.config_files import (
     config_files_of,
     frozen_tables_to_save,
 )
-from pulse_train.checkpoint.export import adapter_names, export_checkpoint, passed_through
+from pulse_train.checkpoint.export import export_checkpoint, export_form, passed_through
 from pulse_train.checkpoint.format import Checkpoint, write_checkpoint
-from pulse_train.checkpoint.stacks import stacks_of
 from pulse_train.data.templates.base import Template
 from pulse_train.distributed.device import keep_freed_memory
 from pulse_train.distributed.world import explaining_lost_contact
@@ -33,10 +31,14 @@ from pulse_train.reporting.run_directory import RunDirectory, record_failure
 from pulse_train.training.downloads import once_per_host
 from pulse_train.training.foreign_files import refuse_foreign_files
 from pulse_train.training.frozen_tokens import frozen_token_warnings
-from pulse_train.training.resume import find_start, forget_other_scores, identity_of
+from pulse_train.training.resume import (
+    adapter_identity,
+    find_start,
+    forget_other_scores,
+    identity_of,
+)
 from pulse_train.training.run_lock import lock_directory
 from pulse_train.training.setup import RunSetup
-from pulse_train.weights.model_source import ModelSource
 
 
 @contextmanager
@@ -95,7 +97,7 @@ class Trainer:
                 data=data_fingerprint,
             ) | {
                 "objective": self.config.objective + " with a loss function" * own_loss,
-                "adapter": _adapter_identity(source),
+                "adapter": adapter_identity(source),
                 "settings": source.spec.checkpoint_identity(),
                 "template_date": template.date.isoformat() if template and template.date else None,
             }
@@ -179,7 +181,7 @@ class Trainer:
             "source": source.folders.record(),
             "tied": source.spec.tied,
             "export_dtypes": {name: self._export_dtype(name) for name in self._shapes},
-            **self._export_form,
+            **export_form(source, self._shapes),
         }
         tensors = [(kind, *piece) for kind in STATE_KINDS for piece in self.engine.owned(kind)]
         if source.lora is None:
@@ -249,14 +251,6 @@ class Trainer:
             files |= adapter_files(source)
         return files
 
-    @cached_property
-    def _export_form(self) -> dict[str, Any]:
-        """What the export would otherwise have to ask the model's family."""
-        source = self.setup.model_source
-        if source.lora:
-            return {"adapter_names": adapter_names(source.spec, self._shapes)}
-        return {"stacks": stacks_of(source.spec)}
-
     def _export_dtype(self, name: str) -> str:
         """Trained weights keep the precision in which they were validated, others their own."""
         stored = self.setup.model_source.stored_as(name)
@@ -266,15 +260,3 @@ class Trainer:
             if untouched or stored == "fp32" or name in self._constants
             else self.config.precision
         )
-
-
-def _adapter_identity(source: ModelSource) -> dict[str, Any] | None:
-    """The settings that an adapter's weights depend on, under the names of their flags."""
-    if source.lora is None:
-        return None
-    quantization = source.quantization
-    return {
-        "lora_alpha": source.lora.peft_config.get("lora_alpha"),
-        "quantize": quantization.kind if quantization else "none",
-        "double_quant": quantization.double if quantization else True,
-    }

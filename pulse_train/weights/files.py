@@ -84,7 +84,7 @@ class FileWeights:
     def read_box(self, stored: StoredTensor, box: Box) -> Tensor:
         if place := stored.within:
             values = self.read_box(stored._replace(within=None), place.box_in_stack(box))[0]
-            return values.T if place.transposed else values
+            return values.T.contiguous() if place.transposed else values
         if stored.encoding:
             return stored.encoding.read(self, box)
         if stored.file.suffix != ".safetensors":

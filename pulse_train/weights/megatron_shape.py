@@ -36,8 +36,20 @@ def _asked(options: ShapeOptions) -> dict[str, tuple[str, Any]]:
     return asked
 
 
+def _asked_of(options: ShapeOptions, spec: ModelSpec) -> dict[str, tuple[str, Any]]:
+    """Like `_asked`, but refuse a size that this model lacks, or that differs by layer."""
+    asked, varying = _asked(options), getattr(spec.hf_config, "per_layer_attributes", None) or ()
+    for key in sorted(asked.keys() & _SIZES.values()):
+        if key in varying or not hasattr(spec.hf_config, key):
+            raise UserError(
+                f"{asked[key][0]}: this {spec.model_type} model has no single {key}. Leave the "
+                "flag out. For other sizes, edit a copy of its config.json."
+            )
+    return asked
+
+
 def check_shape(options: ShapeOptions, spec: ModelSpec, place: str) -> None:
-    for key, (typed, value) in _asked(options).items():
+    for key, (typed, value) in _asked_of(options, spec).items():
         actual = getattr(spec.hf_config, key, value)
         # Megatron's scripts often set the positions to the sequence length.
         if value > actual if key == "max_position_embeddings" else value != actual:
@@ -49,18 +61,18 @@ def check_shape(options: ShapeOptions, spec: ModelSpec, place: str) -> None:
 
 def reshaped(options: ShapeOptions, spec: ModelSpec) -> ModelSpec:
     """The language model of `spec` alone, with the sizes that the flags give."""
-    spec, asked = _without_towers(spec), _asked(options)
-    for key in asked.keys() & _SIZES.values():
-        if not hasattr(spec.hf_config, key):
-            raise UserError(
-                f"{asked[key][0]}: the config of a {spec.model_type} model has no {key}. Leave "
-                "the flag out, and set the sizes in a copy of its config.json."
-            )
+    spec = _without_towers(spec)
+    asked = _asked_of(options, spec)
     changes = {k: v for k, (_, v) in asked.items() if v != getattr(spec.hf_config, k, v)}
     source = spec.with_settings(changes)
     if {"hidden_size", "num_attention_heads"} & changes.keys() and spec.derives_head_dim:
         source.pop("head_dim", None)
     if "num_hidden_layers" in changes:
+        if source.get("per_layer_config"):
+            raise UserError(
+                f"{asked['num_hidden_layers'][0]}: the config of --model has a per_layer_config "
+                "for its own layers. Leave the flag out, and set both in a copy of config.json."
+            )
         # These have an entry for each layer. transformers makes new ones.
         for key in ("layer_types", "no_rope_layers"):
             source.pop(key, None)

@@ -160,18 +160,15 @@ def _base_model(
         if not adapts and tokenizer.size < old.size:
             cut = tokenizer.size
         change = VocabularyChange(old, tokenizer, base.vocab_size, rows or cut)
-        source.spec = spec_of(change.config_of(base), name)
+        source.spec = _with_vocabulary(base, change.config_of(base), name)
         source.generation = change.with_new_ids(source.generation)
         source.vocabulary_change = None if options.from_scratch else change
     elif rows and rows != base.vocab_size:
         source.vocabulary_change = VocabularyChange(tokenizer, tokenizer, base.vocab_size, rows)
-        source.spec = spec_of(base.with_settings({"vocab_size": rows}), name)
+        source.spec = _with_vocabulary(base, base.with_settings({"vocab_size": rows}), name)
     elif not old and options.from_scratch and tokenizer.size > base.vocab_size:
-        source.spec = spec_of(base.with_settings({"vocab_size": tokenizer.size}), name)
-    if base.token_tables and source.spec is not base:
-        raise UserError(
-            f"{name} has further tables with a row for each token ({min(base.token_tables)}), so "
-            "pulse-train cannot change its vocabulary. Keep the model's own tokenizer."
+        source.spec = _with_vocabulary(
+            base, base.with_settings({"vocab_size": tokenizer.size}), name
         )
     if _lacks_rows(tokenizer, source.spec):
         remedy = (
@@ -185,6 +182,15 @@ def _base_model(
             f"the model has rows for {source.spec.vocab_size}. {remedy}"
         )
     return source
+
+
+def _with_vocabulary(base: ModelSpec, config_json: dict[str, Any], name: str) -> ModelSpec:
+    if base.token_tables:
+        raise UserError(
+            f"{name} has further tables with a row for each token ({min(base.token_tables)}), so "
+            "pulse-train cannot change its vocabulary. Keep the model's own tokenizer."
+        )
+    return spec_of(config_json, name)
 
 
 def _vocabulary(tokenizer: Tokenizer) -> dict[str, int]:

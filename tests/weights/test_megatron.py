@@ -210,6 +210,11 @@ def test_the_config_of_another_model_is_refused(checkpoint, tmp_path, changes, m
         source_of(checkpoint, model=llama(tmp_path, **changes))
 
 
+def test_a_family_that_has_a_llamas_tensors_but_computes_otherwise_is_refused(checkpoint, tmp_path):
+    with pytest.raises(UserError, match="cannot hold a granite model"):
+        export(checkpoint, tmp_path / "out", "--model", make_model(tmp_path / "other", "granite"))
+
+
 def test_flags_and_arguments_that_cannot_be_obeyed_are_named(checkpoint, original, tmp_path):
     with pytest.raises(UserError, match="pulse-train export"):
         source_of(checkpoint, model=original, lora_rank=4)
