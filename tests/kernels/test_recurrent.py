@@ -1,7 +1,6 @@
 """The recurrent kernels over a tree, against transformers on each of its samples alone in fp64."""
 
 import inspect
-from contextlib import contextmanager
 from functools import cache, partial
 from itertools import pairwise
 from unittest import mock
@@ -139,18 +138,9 @@ def rule_case(seed, decay):
     return inputs, segments, exact(textbook_rule, inputs, segments)
 
 
-@contextmanager
-def forgetting_the_choice():
-    choose_recurrent.cache_clear()
-    try:
-        yield
-    finally:
-        choose_recurrent.cache_clear()
-
-
 @pytest.fixture(params=["AVX512", "AVX2", "torch"], scope="class")
 def each_set(request):
-    with cpu_kernels(request.param), forgetting_the_choice():
+    with cpu_kernels(request.param):
         assert choose_recurrent(CPU, torch.float32).name == request.param
         yield
 
@@ -239,7 +229,7 @@ def test_samples_without_shared_prefixes_take_one_call_and_no_copy():
 @pytest.fixture
 def choose():
     """The choice on a machine that offers these kernels."""
-    with choosing_anew() as patch, forgetting_the_choice():
+    with choosing_anew() as patch:
 
         def with_offer(wish="auto", **offered):
             patch.setenv("PULSE_TRAIN_KERNELS", wish)
@@ -293,7 +283,7 @@ def test_a_sound_kernel_is_chosen_inside_checkpointing_and_no_random_number_is_d
 
 
 def test_without_gcc_torch_serves_unless_that_is_forbidden(tmp_path):
-    with choosing_anew() as patch, forgetting_the_choice():
+    with choosing_anew() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path))
         patch.setenv("PATH", "")
         patch.setenv("PULSE_TRAIN_KERNELS", "compiled")

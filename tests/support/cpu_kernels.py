@@ -9,6 +9,7 @@ import torch
 
 from pulse_train.kernels import choice
 from pulse_train.kernels.cpu import library
+from pulse_train.kernels.recurrent.choice import choose_recurrent
 
 
 def skip_unless_buildable(instructions):
@@ -23,7 +24,7 @@ def skip_unless_buildable(instructions):
 @contextmanager
 def choosing_anew():
     """A context whose choice of kernels is its own."""
-    caches = choice.choose_kernels, library.library
+    caches = choice.choose_kernels, choose_recurrent, library.library
     try:
         with pytest.MonkeyPatch.context() as patch:
             for cache in caches:

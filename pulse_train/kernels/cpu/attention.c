@@ -7,14 +7,10 @@
 
 #include <omp.h>
 
-#include "vectors.h"
+#include "matmul.h"
 
 /* ROWS comes from the command line. */
 #define KEYS ROWS
-/* The matmul keeps TALL x WIDE vectors of sums in registers. They fill half of the registers. */
-#define TALL 4
-#define WIDE (LANES / 4)
-#define ALIGNED __attribute__((aligned(64)))
 
 /* Query n of a path has position n / group, and is head n % group of its key-value head. */
 typedef struct {
@@ -65,43 +61,6 @@ static float sink_of(const Job *job, const Queries *rows, int row) {
     return LOG2_E * job->sinks[rows->offsets[row] / job->width % (job->kv_heads * job->group)];
 }
 
-INLINE void product_block(float *c, int64_t c_step, const float *a, int64_t a_row, int64_t a_column,
-                          const float *b, int64_t b_step, int64_t depth, int adds, int wide) {
-    Floats sums[TALL][WIDE];
-#pragma GCC unroll 4
-    for (int i = 0; i < TALL; i++)
-#pragma GCC unroll 4
-        for (int j = 0; j < wide; j++) sums[i][j] = spread(0);
-    for (int64_t n = 0; n < depth; n++, a += a_column, b += b_step)
-#pragma GCC unroll 4
-        for (int i = 0; i < TALL; i++)
-#pragma GCC unroll 4
-            for (int j = 0; j < wide; j++) sums[i][j] += a[i * a_row] * AT(b + j * LANES);
-#pragma GCC unroll 4
-    for (int i = 0; i < TALL; i++)
-#pragma GCC unroll 4
-        for (int j = 0; j < wide; j++) {
-            float *at = c + i * c_step + j * LANES;
-            if (adds) sums[i][j] += AT(at);
-            AT(at) = sums[i][j];
-        }
-}
-
-/* c [height][width] = or += a [height][depth] @ b [depth][width], with `height` rounded up to TALL.
- * The strides of `a` say whether it is row-major or column-major. */
-static void product(float *c, const float *a, int64_t a_row, int64_t a_column, const float *b,
-                    int64_t height, int64_t depth, int64_t width, int adds) {
-    int64_t j = 0;
-    for (; j + WIDE * LANES <= width; j += WIDE * LANES)
-        for (int64_t i = 0; i < height; i += TALL)
-            product_block(c + i * width + j, width, a + i * a_row, a_row, a_column, b + j, width,
-                          depth, adds, WIDE);
-    for (; j < width; j += LANES)
-        for (int64_t i = 0; i < height; i += TALL)
-            product_block(c + i * width + j, width, a + i * a_row, a_row, a_column, b + j, width,
-                          depth, adds, 1);
-}
-
 /* Copy the tile's rows of `source`, times `scale`, to a buffer [ROWS][width]. */
 static void read_rows(float *to, const float *source, const Queries *rows, int64_t width,
                       float scale) {
@@ -109,17 +68,6 @@ static void read_rows(float *to, const float *source, const Queries *rows, int64
         for (int64_t d = 0; d < width; d += LANES)
             AT(to + row * width + d) = AT(source + rows->offsets[row] + d) * scale;
     memset(to + rows->count * width, 0, (ROWS - rows->count) * width * sizeof(float));
-}
-
-/* Transpose [height][width] to [width][height]. */
-static void transpose(float *to, const float *from, int64_t height, int64_t width) {
-    for (int64_t i = 0; i < height; i += LANES)
-        for (int64_t j = 0; j < width; j += LANES) {
-            Floats square[LANES];
-            for (int n = 0; n < LANES; n++) square[n] = AT(from + (i + n) * width + j);
-            transpose_square(square);
-            for (int n = 0; n < LANES; n++) AT(to + (j + n) * height + i) = square[n];
-        }
 }
 
 /* Write a buffer [ROWS][width] to the tile's rows of `target`, each row times its scale. */

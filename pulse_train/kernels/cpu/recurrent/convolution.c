@@ -53,8 +53,8 @@ void convolution_backward(const float *x, const float *weights, const int64_t *t
             float *slopes = of_x + token * channels;
             for (int64_t c = first; c < end; c += LANES) {
                 Floats sum = convolve(x + c, weights + c, rows, step, channels, width);
-                Floats open = logistic(sum);
-                AT(slopes + c) = AT(gradient + token * channels + c) * open * (1 + sum * (1 - open));
+                Floats open = logistic(sum), incoming = AT(gradient + token * channels + c);
+                AT(slopes + c) = incoming * open * (1 + sum * (1 - open));
             }
             for (int64_t n = 0; n < width; n++) {
                 int64_t row = rows[n];

@@ -45,7 +45,7 @@ typedef struct {
     float *q, *k, *k_columns, *scaled; /* [rows][key_size], or transposed */
     float *updates;                    /* [rows][value_size] */
     float q_factors[CHUNK], k_factors[CHUNK], beta[CHUNK], since_start[CHUNK];
-    /* [rows][rows]. `kk` and `qk` are the dot products times `decays`, which is lower triangular. */
+    /* [rows][rows]. `kk` and `qk` are the dot products times `decays`, a lower triangle. */
     float decays[CHUNK * CHUNK] ALIGNED, kk[CHUNK * CHUNK] ALIGNED, qk[CHUNK * CHUNK] ALIGNED;
 } Work;
 
@@ -95,12 +95,13 @@ INLINE void subtract_rows(float *row, const float *rows, const float *weights, i
     }
     for (; d < size; d += LANES) {
         Floats sum = spread(0);
-        for (int64_t j = 0; j < count; j++) sum += weights[j * weight_step] * AT(rows + j * size + d);
+        for (int64_t j = 0; j < count; j++)
+            sum += weights[j * weight_step] * AT(rows + j * size + d);
         AT(row + d) -= sum;
     }
 }
 
-/* Copy a chunk's queries or keys, scaled to `length`. `factors` gets what each was multiplied by. */
+/* Copy a chunk's queries or keys, scaled to `length`. `factors` gets each one's factor. */
 static void read_normalized(float *to, float *factors, const float *from, int64_t step, Chunk chunk,
                             int64_t rows, int64_t size, float length) {
     from += chunk.first * step;
@@ -154,8 +155,8 @@ static void read_queries(Work *work, const Job *job, Chunk chunk, int64_t head) 
 /* Compute the updates and the `errors` [rows][value_size]. At a root, `state` is NULL. */
 static void solve(Work *work, const Job *job, Chunk chunk, int64_t head, const float *state,
                   float *errors) {
-    int64_t size = job->value_size;
-    if (state) product(errors, work->k, job->key_size, 1, state, chunk.count, job->key_size, size, 0);
+    int64_t keys = job->key_size, size = job->value_size;
+    if (state) product(errors, work->k, keys, 1, state, chunk.count, keys, size, 0);
     else clear_rows(errors, 0, chunk.count, size);
     for (int64_t i = 0; i < chunk.count; i++) {
         const float *value = job->v + (chunk.first + i) * job->v_step + head * size;

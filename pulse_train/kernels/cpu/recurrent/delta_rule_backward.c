@@ -36,7 +36,8 @@ static void through_updates(Slopes *of, Work *work, const Job *job, Chunk chunk,
     for (int64_t i = count - 1; i >= 0; i--) {
         int64_t at = (chunk.first + i) * job->heads + head;
         float *row = of->errors + i * values;
-        subtract_rows(row, row + values, work->kk + (i + 1) * rows + i, rows, count - 1 - i, values);
+        subtract_rows(row, row + values, work->kk + (i + 1) * rows + i, rows, count - 1 - i,
+                      values);
         all->beta[at] = dot(row, errors + i * values, values);
         scale_row(row, row, work->beta[i], values);
         scale_row(all->v + at * values, row, 1, values);

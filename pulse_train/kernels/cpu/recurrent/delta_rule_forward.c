@@ -4,7 +4,7 @@
 
 static void forward_tree(const Job *job, const Chunk *chunks, int64_t count, int64_t head,
                          float *output) {
-    int64_t keys = job->key_size, values = job->value_size;
+    int64_t keys = job->key_size, values = job->value_size, area = keys * values;
     float *scratch = job->scratch + omp_get_thread_num() * job->scratch_size;
     Work work;
     take_buffers(&work, job, &scratch);
@@ -12,7 +12,7 @@ static void forward_tree(const Job *job, const Chunk *chunks, int64_t count, int
     float *result = take(&scratch, CHUNK * values), *states = scratch;
     for (int64_t n = 0; n < count; n++) {
         Chunk chunk = chunks[n];
-        float *state = chunk.parent < 0 ? NULL : states + chunks[chunk.parent].depth * keys * values;
+        float *state = chunk.parent < 0 ? NULL : states + chunks[chunk.parent].depth * area;
         read_keys(&work, job, chunk, head);
         read_queries(&work, job, chunk, head);
         solve(&work, job, chunk, head, state, result);
@@ -25,7 +25,7 @@ static void forward_tree(const Job *job, const Chunk *chunks, int64_t count, int
         for (int64_t i = 0; i < chunk.count; i++)
             scale_row(output + ((chunk.first + i) * job->heads + head) * values,
                       result + i * values, 1, values);
-        if (!chunk.is_leaf) advance(&work, job, chunk, state, states + chunk.depth * keys * values);
+        if (!chunk.is_leaf) advance(&work, job, chunk, state, states + chunk.depth * area);
     }
 }
 
