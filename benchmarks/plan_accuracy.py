@@ -65,7 +65,7 @@ class TensorMemory(TorchDispatchMode):
     ) -> Any:
         result = operator(*args, **kwargs or {})
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+            if isinstance(tensor, torch.Tensor) and not (tensor.is_meta or tensor.is_sparse):
                 storage = tensor.untyped_storage()
                 # What cannot be resized is a mapped file, or NumPy's.
                 if id(storage) not in self._alive and storage.resizable():
