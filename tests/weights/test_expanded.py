@@ -56,7 +56,7 @@ def to_fp8(folder, scheme, ending="_scale_inv", block=(8, 16)):
 
 
 def assert_exported_plain(tiny, model, expected):
-    settings = tiny | {"model": model, "train_iters": 0, "valid_data_path": []}
+    settings = tiny | {"model": model, "train_iters": 0, "bf16": True, "valid_data_path": []}
     folder = train(TrainConfig(**settings, save=model / "run")).model
     torch.testing.assert_close(exported(folder), expected, atol=0, rtol=0)
     assert "quantization_config" not in json.loads((folder / "config.json").read_text())
@@ -78,8 +78,13 @@ def test_any_rectangle_of_an_fp8_weight_equals_transformers(tmp_path, scheme, en
         assert torch.equal(weights.read(TensorSlice(UP, (70, 48), box)), expected[slices(box)])
 
 
-def test_fp8_stacks_and_towers_are_exported_in_bf16(tiny, tmp_path):
+def test_fp8_stacks_and_towers_are_exported_in_bf16_and_the_rest_as_stored(tiny, tmp_path):
     make_model(tmp_path, "qwen3.5-moe-vision", dtype=torch.bfloat16)
+    tensors = {
+        n: t.float() + 1e-4 if "A_log" in n else t.clone() for n, t in exported(tmp_path).items()
+    }
+    tensors["mtp.layers.0.mlp.up_proj.weight"] = torch.zeros(16, 48)
+    save_file(tensors, tmp_path / "model.safetensors")
     assert_exported_plain(tiny, tmp_path, to_fp8(tmp_path, BLOCKS))
 
 

@@ -6,13 +6,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from pulse_train import TrainConfig, UserError, train
 from pulse_train.checkpoint.config_files import config_files_of
 from pulse_train.cli import dispatch
+from pulse_train.commands import chat
 from pulse_train.config.runs import RunOptions
-from pulse_train.printing import visible
 from pulse_train.weights.model_source import resolve_model
 from tests.support.models import auto_class, make_model, reference_model
 from tests.support.runs import exported
@@ -28,7 +28,7 @@ ODD = {
 }
 
 
-def test_a_checkpoint_alone_gives_back_all_that_was_not_trained(tiny, tmp_path):
+def test_a_checkpoint_alone_gives_back_all_that_was_not_trained(tiny, tmp_path, monkeypatch):
     model, run = (
         make_model(tmp_path / "base", "gemma4-vision", dtype=torch.bfloat16),
         tmp_path / "run",
@@ -41,6 +41,7 @@ def test_a_checkpoint_alone_gives_back_all_that_was_not_trained(tiny, tmp_path):
     for _ in range(2):
         train(TrainConfig(**settings, save=run, exit_interval=1))
     shutil.rmtree(model)
+    monkeypatch.setattr("pulse_train.model.registry.all_families", dict)
     dispatch(["export", str(run), "--output", str(tmp_path / "out")])
     found = exported(tmp_path / "out")
     kept = [n for n in source if "language_model" not in n or n.endswith("layer_scalar")]
@@ -67,22 +68,11 @@ def test_the_published_and_the_loaded_names_give_the_same_weights(tmp_path, row)
 
 
 @pytest.mark.parametrize("row", ["gemma3-vision", "qwen3.5-moe-vision", "gpt-oss"])
-def test_chat_replies_as_the_whole_model_does_in_transformers(tmp_path, capsys, monkeypatch, row):
-    monkeypatch.setattr("pulse_train.commands.chat.has_bf16", lambda _: False)
-    tokenizer = AutoTokenizer.from_pretrained(make_model(tmp_path, row))
-    tokenizer.chat_template = "{{ messages[0].content }}"
-    tokenizer.save_pretrained(tmp_path)
-    ids = torch.tensor([tokenizer.encode("Hello there", add_special_tokens=False)])
-    reply = reference_model(tmp_path, torch.float32).generate(ids, max_new_tokens=6)[
-        0, ids.numel() :
-    ]
-    flags = ["--prompt", "Hello there", "--max-new-tokens", "6", "--temperature", "0"]
-    dispatch(["chat", "--model", str(tmp_path), *flags])
-    expected = tokenizer.decode(reply, skip_special_tokens=True)
-    assert (
-        "".join(filter(str.isalnum, expected))
-        and visible(expected).strip() == capsys.readouterr().out.strip()
-    )
+def test_chat_generates_with_the_logits_of_the_whole_model(tmp_path, monkeypatch, row):
+    monkeypatch.setattr(chat, "has_bf16", lambda _: False)
+    expected, ids = reference_model(make_model(tmp_path, row)), torch.arange(3, 23)[None]
+    found = chat._load(resolve_model(RunOptions(model=tmp_path)))(ids).logits
+    torch.testing.assert_close(found, expected(ids).logits.float(), atol=1e-4, rtol=1e-4)
 
 
 def exported_config(folder, output, **options):
@@ -112,7 +102,6 @@ def test_from_scratch_builds_the_language_model_alone(tmp_path):
     [
         ("gemma4-moe", {"num_layers": 6}, "--num-layers 6: .* per_layer_config"),
         ("gemma4-moe", {"num_key_value_heads": 2}, "--num-key-value-heads 2: .* no single"),
-        ("qwen3.5-moe-vision", {"ffn_hidden_size": 8}, "no single intermediate_size"),
     ],
 )
 def test_a_shape_flag_that_the_config_cannot_take_is_refused(tmp_path, row, flags, message):

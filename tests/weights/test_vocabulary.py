@@ -7,13 +7,12 @@ import torch
 from peft import PeftModel
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from pulse_train import TrainConfig, train
 from pulse_train.cli import dispatch
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.model.inputs import ModelInputs
-from pulse_train.model.layers.rotary import RotaryEmbedding
 from tests.support.models import (
     as_examples,
     make_model,
@@ -137,8 +136,7 @@ def test_neftunes_bound_is_each_samples_own_and_its_noise_new_in_each_step():
     )
 
     def noise(step):
-        rotary = RotaryEmbedding(LlamaConfig(), 8, torch.device("cpu"))
-        batch = ModelInputs.of(micro_batch, rotary, None, step)
+        batch = ModelInputs.of(micro_batch, torch.device("cpu"), None, step)
         return batch.embedding_noise(400, alpha=5)
 
     for rows in noise("1").tensor_split(micro_batch.edges[1:-1]):
