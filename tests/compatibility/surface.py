@@ -98,6 +98,8 @@ def _describe(thing):
         if thing.__name__ == "LlamaModel":
             methods["forward"] = thing.forward
         return {key: _parameters(method)[1:] for key, method in methods.items()}
+    if not dataclasses.is_dataclass(thing):
+        return {"parameters": _parameters(thing)}
     if "option" in dataclasses.fields(thing)[0].metadata:
         return {"options": _options(thing)}
     properties = inspect.getmembers(thing, lambda member: isinstance(member, property))

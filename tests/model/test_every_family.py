@@ -9,12 +9,22 @@ from peft import PeftModel, get_peft_model_state_dict
 
 from pulse_train import TrainConfig
 from pulse_train.data.batching.micro_batcher import MicroBatcher
+from pulse_train.data.dataset.example import Example
 from pulse_train.distributed.world import join_world
 from pulse_train.hub import open_folder
 from pulse_train.model.registry import all_families, read_spec
-from tests.model.test_transformer import assert_equals_transformers
+from tests.losses.test_losses import Ranking
+from tests.model.test_transformer import assert_equals_transformers, load, packed_step
 from tests.peft.test_lora import held_out_loss
-from tests.support.models import FAMILIES, as_examples, make_model, random_samples, reference_model
+from tests.support.models import (
+    FAMILIES,
+    as_examples,
+    as_in_files,
+    make_model,
+    random_samples,
+    reference_model,
+)
+from tests.support.preferences import log_probs_of
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, column, exported, train_on_rank
 
@@ -42,6 +52,23 @@ def test_packed_samples_that_share_prefixes_train_as_in_transformers(models, fam
     computed = assert_equals_transformers(models[family], samples)
     apart = MicroBatcher(128, share_prefixes=False).arrange(as_examples(samples))
     assert computed < apart.computed_tokens
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_loss_on_pairs_in_bf16_is_near_that_of_transformers(models, family):
+    samples = random_samples(2, count=6, tree=True)
+    pairs = [Example(pair) for pair in zip(samples[::2], samples[1::2], strict=True)]
+    reference, ranking = reference_model(models[family]), Ranking()
+    sides = [[log_probs_of(reference, sample) for sample in pair.samples] for pair in pairs]
+    expected = sum(ranking.example_loss(None, each)[0] for each in sides) / len(pairs)
+    expected.backward()
+    loss, ours, _ = packed_step(load(models[family], dtype=torch.bfloat16), pairs, ranking)
+    assert loss == pytest.approx(expected.item(), abs=0.05)
+    wanted = {name: p.grad for name, p in reference.named_parameters() if p.grad is not None}
+    wanted = as_in_files(wanted, reference.config.model_type)
+    # Rounding sends some tokens to other experts, so only the direction is compared.
+    flat = (torch.cat([each[name].flatten().float() for name in wanted]) for each in (ours, wanted))
+    assert torch.cosine_similarity(*flat, dim=0) > 0.95
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -82,7 +82,7 @@ FAMILIES = {
     "gemma4-vision": (
         "gemma4",
         GEMMA4
-        | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 371}
+        | {"hidden_size_per_layer_input": 18, "vocab_size_per_layer_input": 371}
         | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         | {
             "vision_config": VISION
@@ -140,6 +140,9 @@ def make_model(folder, variant="llama3", tokenizer="byte-level", dtype=torch.flo
         scales = "scale" in name or "attn.norm" in name or ("norm" in name and not centred)
         # A recurrent layer must forget slowly, or a state that leaks would be gone unseen.
         parameter.data.normal_(-5.0 if "A_log" in name else float(scales), 0.2, generator=generator)
+        if family.startswith("gemma4") and "k_norm" in name:
+            # Nothing else scales its scores, and so sharp a softmax would magnify fp32's rounding.
+            parameter.data /= 4
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1, generator=generator)

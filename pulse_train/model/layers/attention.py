@@ -63,7 +63,8 @@ class Attention(nn.Module):
         self.head_dim, self.dropout = self.shape.head_dim, config.attention_dropout
         self.window = spec.windows[layer] if spec.windows else None
         self.heads = local_heads(self.shape.heads, self.shape.kv_heads, config.tp)
-        self._scale = None if scale in (None, self.head_dim**-0.5) else scale * self.head_dim**0.5
+        usual = self.head_dim**-0.5
+        self._scale = None if scale is None or scale == usual else scale / usual
         q, *kv = self.projections()
         shared = self.heads.shared_kv
         fused = [([q], None), (kv, shared)] if shared and kv else [([q, *kv], None)]

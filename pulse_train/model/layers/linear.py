@@ -36,6 +36,8 @@ class Projection(NamedTuple):
     def within(cls, name: str, parts: Sequence["Projection"]) -> list["Projection"]:
         """The same `parts`, if they follow each other in the one layer `name`."""
         *starts, width = accumulate((part.width for part in parts), initial=0)
+        if all(len(part.share) == part.width for part in parts):
+            return [cls(name, width, range(width))]
         return [
             cls(name, width, range(start + part.share.start, start + part.share.stop))
             for start, part in zip(starts, parts, strict=True)
