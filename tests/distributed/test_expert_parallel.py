@@ -31,7 +31,7 @@ from tests.support.runs import (
 EP, EXPERTS = "expert_model_parallel_size", 8
 #: The first layer sends tokens to these experts alone.
 BUSY = {0, 1, 2}
-#: For each way to train, the layouts on four ranks that must equal one process.
+#: For each way to train, the layouts that must equal one process. Four ranks are the default.
 LAYOUTS = {
     "full": {
         "2": {EP: 2},
@@ -40,7 +40,8 @@ LAYOUTS = {
         "pipeline": {EP: 2, "pp": 2},
     },
     "odd sizes": {"2": {EP: 2}},
-    "lora on experts alone": {"2": {EP: 2, "checkpoint_activations": True}},
+    "lora on experts alone": {"2": {"ranks": 2, EP: 2, "checkpoint_activations": True}},
+    "biases": {"2": {"ranks": 2, EP: 2}},
     "qlora": {"tensor": {EP: 2, "tp": 2}},
     "dpo": {"pipeline": {EP: 2, "pp": 2}},
     "balanced": {
@@ -87,6 +88,7 @@ def methods(tiny, tmp_path_factory):
     return {
         "full": full,
         "odd sizes": short | {"model": model("odd", num_local_experts=6, **odd)},
+        "biases": short | {"model": str(make_model(folder / "biases", "gpt-oss"))},
         "lora on experts alone": short | on_experts,
         "qlora": short
         | {"model": model("blocks", **blocks), "quantize": "nf4", "lora_rank": 2}
