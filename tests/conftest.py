@@ -41,6 +41,13 @@ def private_token_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def only_wanted_plots():
+    from tests.support.plots import draw_only_wanted_plots
+
+    draw_only_wanted_plots()
+
+
 @pytest.fixture(params=["AVX512", "AVX2", "torch"])
 def kernels(request):
     """Runs the test on each set of CPU kernels."""

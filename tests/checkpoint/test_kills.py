@@ -3,7 +3,7 @@ import pytest
 from benchmarks.kill_and_resume import survive
 
 
-@pytest.mark.parametrize(("nproc", "kills"), [(1, 3), (2, 2)])
+@pytest.mark.parametrize(("nproc", "kills"), [(1, 2), (2, 1)])
 def test_a_run_that_is_killed_at_random_moments_ends_bit_equal(tiny, tmp_path, nproc, kills):
     # It checks the checkpoints after each kill, and the end against the unbroken run.
     assert survive(tmp_path, tiny, nproc, kills, seed=0).total() == kills

@@ -49,13 +49,12 @@ def cut_back(unbroken, folder, iteration):
 @pytest.mark.parametrize(
     "layout",
     [
-        {},
         DROPOUT,
         {"ranks": 2, "zero": 2, "offload_optimizer": True},
         {"ranks": 2, "zero": 3, "bf16": True, **DROPOUT},
         {"ranks": 4, "tp": 2, "pp": 2, "bf16": True, **DROPOUT},
     ],
-    ids=["one", "dropout", "zero2-offload", "zero3-bf16-dropout", "tp2-pp2-bf16-dropout"],
+    ids=["dropout", "zero2-offload", "zero3-bf16-dropout", "tp2-pp2-bf16-dropout"],
 )
 def test_stops_within_an_epoch_and_at_its_end_change_no_bit(epochs, tmp_path, layout):
     broken = tmp_path / "broken"

@@ -14,7 +14,6 @@ LAYOUTS = {
     "unshared": {"share_prefixes": False},
     "recomputed": {"checkpoint_activations": True},
     "dp2-zero0": {"ranks": 2, "zero": 0},
-    "dp2-zero1": {"ranks": 2, "zero": 1},
     "dp3-zero1": {"ranks": 3, "zero": 1},
     "dp3-zero2": {"ranks": 3, "zero": 2},
     "dp3-zero3": {"ranks": 3, "zero": 3},

@@ -10,3 +10,11 @@ def on_the_gpus_kernels():
 
     with gpu_kernels():
         yield
+
+
+@pytest.fixture
+def whole_model():
+    from tests.gpu.device import large_tiles
+
+    with large_tiles():
+        yield

@@ -33,6 +33,23 @@ def gpu_kernels():
         yield
 
 
+@contextmanager
+def large_tiles():
+    """For whole models. The interpreter's time goes by programs, however much each computes.
+
+    The tests of single kernels keep the real tiles, and so does a real GPU.
+    """
+    from pulse_train.kernels.triton import attention, elementwise, norm, products, softmax
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not REAL:
+            for module in (attention, elementwise, norm, softmax):
+                patch.setattr(module, "_VALUES", 1 << 14)
+            patch.setattr(norm, "_STEPS", 1)
+            patch.setattr(products, "_BAND", 1)
+        yield
+
+
 def assert_as_exact_as_the_reference(ours, reference, exact, slack=3):
     """Each is a dict of tensors: ours, the reference's in our precision, and its own in fp64.
 

@@ -10,14 +10,21 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from pulse_train import TrainConfig, train
 from pulse_train.distributed.world import join_world
 from pulse_train.engine.engine import Engine
-from tests.gpu.device import DEVICE, DTYPES, REAL, assert_as_exact_as_the_reference, gpu_kernels
+from tests.gpu.device import (
+    DEVICE,
+    DTYPES,
+    REAL,
+    assert_as_exact_as_the_reference,
+    gpu_kernels,
+    large_tiles,
+)
 from tests.peft.test_lora import rounded_by_bitsandbytes
 from tests.support.dialogues import dialogue, random_dialogues, write_jsonl
 from tests.support.models import as_in_files, make_model, reference_model
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, column, planned_steps, spelt_out, state
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("whole_model")]
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -25,11 +32,11 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 @pytest.fixture(scope="module")
 def one_step(tiny, tmp_path_factory):
-    """A step of several micro-batches, whose samples share one of two instructions."""
+    """A step of several micro-batches, whose samples have two instructions that begin alike."""
     records = [
         dialogue(
             *[(dig["speaker"], dig["text"]) for dig in record["digs"]],
-            instruction=["the word of the time is hot " * 3, "hot is the word " * 4][number % 2],
+            instruction="the word of the time is hot " * 3 + ["hot is the word", "one"][number % 2],
         )
         for number, record in enumerate(random_dialogues(10))
     ]
@@ -42,6 +49,7 @@ def one_step(tiny, tmp_path_factory):
         "deepspeed_config": folder / "scale.json",
         "seq_length": 160,
         "micro_batch_size": 1,
+        "global_batch_size": 2,
         "train_iters": 1,
         "clip_grad": 0,
     }
@@ -166,7 +174,7 @@ LAYOUTS = {"zero1": {"zero": 1}, "zero2": {"zero": 2}, "zero3": {"zero": 3}, "tp
 
 def run_layouts(folder, settings, layouts):
     """One after the other, since a process takes long to start on a GPU."""
-    with gpu_kernels(), join_world(TrainConfig(**settings)) as world:
+    with gpu_kernels(), large_tiles(), join_world(TrainConfig(**settings)) as world:
         if settings["distributed_backend"] == "nccl":
             assert dist.group.WORLD.bound_device_id == world.device
         for name, layout in layouts.items():

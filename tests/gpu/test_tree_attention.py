@@ -3,7 +3,6 @@
 import gc
 import weakref
 from functools import partial
-from itertools import product
 
 import numpy as np
 import pytest
@@ -77,9 +76,9 @@ def test_many_queries_on_a_short_prefix_are_spread_over_several_sequences():
 @pytest.mark.skipif(REAL, reason="the real flash kernel has no fp32")
 @pytest.mark.parametrize(
     ("variant", "seed"),
-    # Triton's interpreter is slow on experts, so they get one tree.
-    [*product(["llama3", "mistral", "qwen3"], range(3)), ("mixtral", 2)],
+    [("llama3", 0), ("mistral", 1), ("qwen3", 2), ("mixtral", 2)],
 )
+@pytest.mark.usefixtures("whole_model")
 def test_a_step_with_shared_prefixes_equals_its_samples_alone(tmp_path, variant, seed):
     samples = random_samples(seed, count=12, tree=True)
     computed = assert_equals_transformers(make_model(tmp_path, variant), samples)

@@ -18,7 +18,15 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from pulse_train.kernels.quantized import QuantizedLayout, QuantizedRows
-from pulse_train.kernels.triton import attention, dequantize, elementwise, norm, products, softmax
+from pulse_train.kernels.triton import (
+    attention,
+    convolution,
+    dequantize,
+    elementwise,
+    norm,
+    products,
+    softmax,
+)
 
 #: Hidden size, MLP width, query heads, head width, vocabulary: SmolLM2-135M, Llama 3 8B and 70B.
 SMALL, MEDIUM = (576, 1536, 9, 64, 49152), (4096, 14336, 32, 128, 128256)
@@ -55,6 +63,10 @@ def launch_all(shape, dtype):
         packing = QuantizedLayout((QuantizedRows(0, width, 0, 0, 0),), hidden, *levels)
         dequantize.dequantize(new(16, dtype=torch.uint8), packing, dtype)
     if shape == MEDIUM:
+        # A recurrent layer's convolution, on some columns of a projection.
+        x, weights = new(TOKENS, 12352)[:, :8192], new(4, 8192)
+        taps = convolution.Taps(numbers, numbers, numbers)
+        convolution.convolve_backward(x, weights, taps, convolution.convolve(x, weights, taps))
         # Mixtral's experts, and a LoRA factor of theirs.
         for height in (2 * width, 16):
             experts, ends = new(8, height, hidden), numbers[:8]

@@ -13,7 +13,13 @@ import psutil
 import pytest
 
 from pulse_train.reporting.trackers.plot import Plot, panels
+from tests.support.plots import WANTED
 from tests.support.runs import column, command, flags, run
+
+
+@pytest.fixture(autouse=True)
+def drawing(monkeypatch):
+    monkeypatch.setenv(WANTED, "1")
 
 
 def curves(folder):

@@ -4,7 +4,7 @@ The stand-ins are registered with torch under the real ops, so torch checks each
 They follow flash attention's source in what they accept and in how they lay out their results.
 """
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
@@ -23,13 +23,31 @@ def emulated_gpu():
     ops.impl("_flash_attention_backward", flash_backward, "CPU")
     ops.impl("addmm.dtype_out", addmm_in_fp32, "CPU")
     try:
-        with choosing_anew() as patch:
+        with choosing_anew() as patch, language_patched_once(patch):
             patch.setenv("PULSE_TRAIN_KERNELS", "compiled")
             patch.setattr(choice, "_offer", lambda *_: choice.gpu_offer(torch.bfloat16, (9, 0)))
             mend_interpreter(patch)
             yield
     finally:
         ops._destroy()
+
+
+@contextmanager
+def language_patched_once(patch):
+    """The interpreter patches `triton.language` anew for each launch and each `tl.sum` in it."""
+    from triton.runtime import interpreter
+
+    patch_language, modules = interpreter._patch_lang, set()
+    with ExitStack() as restoring:
+
+        def once(function):
+            if function.__module__ not in modules:
+                modules.add(function.__module__)
+                restoring.callback(patch_language(function).restore)
+            return interpreter._LangPatchScope()
+
+        patch.setattr(interpreter, "_patch_lang", once)
+        yield
 
 
 def mend_interpreter(patch):

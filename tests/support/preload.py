@@ -2,10 +2,10 @@
 
 import gc
 import importlib
-from contextlib import suppress
 
 import pulse_train.training.train  # noqa: F401
 from pulse_train.distributed.tensor_parallel import megatron_core
+from tests.support.plots import draw_only_wanted_plots
 
 megatron_core()
 for name in ("auto.tokenization_auto", "llama.configuration_llama", "llama.modeling_llama"):
@@ -13,9 +13,6 @@ for name in ("auto.tokenization_auto", "llama.configuration_llama", "llama.model
 for name in ("runtime.zero.muon.muon_optimizer", "module_inject.auto_ep_layer"):
     importlib.import_module(f"deepspeed.{name}")
 importlib.import_module("tests.support.runs")
-# Each run ends by drawing its plot. An offline GPU host may lack matplotlib, and runs without it.
-with suppress(ImportError):
-    for name in ("figure", "style", "backends.backend_svg"):
-        importlib.import_module(f"matplotlib.{name}")
+draw_only_wanted_plots()
 # Or each rank's first collection would visit, and so copy, all that has been imported.
 gc.freeze()

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 import dill
@@ -48,6 +49,10 @@ def _rank(environ, call, pipe):
     os.environ.clear()
     os.environ.update(environ)
     torch.set_num_threads(1)
+    # With more ranks than cores, a gloo thread that wakes preempts its sender, and then spins on
+    # the sender's lock. Under this policy, waking preempts nobody.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         function, arguments = dill.loads(call)
         outcome = function(*arguments)
