@@ -9,7 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -161,25 +161,39 @@ class Checkpoint:
         return CheckpointTensors(self.folder, pieces)
 
 
+#: What has been read of an open file stays in memory. So files are closed after this much.
+_MAPPED_BYTES = 64 << 20
+
+
 @dataclass
 class CheckpointTensors:
     """A source of weights, or of one of Adam's moments."""
 
     folder: Path
     pieces: Mapping[str, list[tuple[Path, str, Box]]]
+    _opened: dict[Path, Any] = field(default_factory=dict)
+    _mapped: int = 0
 
     def read(self, part: TensorSlice) -> Tensor:
         values = torch.empty(tuple(map(len, part.box)), dtype=torch.float32)
         missing = values.numel()
         for file, key, box in self.pieces[part.name]:
             if common := overlap(box, part.box):
-                with safe_open(file, "pt") as opened:
-                    piece = opened.get_slice(key)[slices(common, box)]
+                piece = self._open(file).get_slice(key)[slices(common, box)]
+                self._mapped += piece.nbytes
                 values[slices(common, part.box)] = piece
                 missing -= piece.numel()
         if missing:
             raise UserError(f"{self.folder} does not hold all of {part.name}.")
+        if self._mapped > _MAPPED_BYTES:
+            self._opened, self._mapped = {}, 0
         return values
+
+    def _open(self, file: Path) -> Any:
+        """Opening parses the header, which is slow for a file with thousands of experts."""
+        if file not in self._opened:
+            self._opened[file] = safe_open(file, "pt")
+        return self._opened[file]
 
 
 def _crc(manifest: dict[str, Any]) -> int:

@@ -31,6 +31,9 @@ from pulse_train.training.downloads import earlier_choices, shared_folders
 from pulse_train.training.gpu_defaults import GpuDefaults
 from pulse_train.weights.model_source import ModelSource, resolve_model
 
+#: The rates of dropout that a model's config may name, and our options for them.
+_DROPOUTS = {"attention_dropout": "attention_dropout", "resid_pdrop": "hidden_dropout"}
+
 
 @dataclass
 class RunSetup:
@@ -83,8 +86,9 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
         check_settings(settings, config.deepspeed_config, Mpu(mesh))
         if idle := idle_flags(config):
             notes.append(f"These flags have no effect here: {' '.join(idle)}")
-        if getattr(spec.hf_config, "attention_dropout", 0) and not config.attention_dropout:
-            notes.append("The config's attention_dropout is not applied; --attention-dropout is.")
+        for key, ours in _DROPOUTS.items():
+            if getattr(spec.hf_config, key, 0) and not getattr(config, ours):
+                notes.append(f"The config's {key} is not applied; {flag(ours)} is.")
         where = torch.cuda.get_device_name() if world.device.type == "cuda" else "the CPU"
         experts = f"; experts divided among {layout.expert}" * (layout.expert > 1)
         world.print(

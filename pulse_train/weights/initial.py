@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.placement import TensorSlice, slices
+from pulse_train.model.roles import ParameterRole
 from pulse_train.model.tensors import tensor_specs
 
 
@@ -17,5 +18,8 @@ class InitialWeights:
         self.tensors, self._seed = tensor_specs(config), seed
 
     def read(self, part: TensorSlice) -> Tensor:
+        if self.tensors[part.name].role is ParameterRole.LORA_B:
+            # That of a stack of experts is large, and is read in many parts.
+            return torch.zeros(tuple(map(len, part.box)))
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {part.name}".encode()))
         return self.tensors[part.name].init(torch.empty(part.shape), generator)[slices(part.box)]

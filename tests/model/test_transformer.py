@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.hub import open_folder
@@ -105,6 +106,19 @@ def test_recomputing_repeats_the_dropout_of_the_forward_pass(tmp_path):
     torch.testing.assert_close(packed_step(load(folder, recompute=True, **noisy), samples), kept)
     for one in noisy.items():
         assert abs(packed_step(load(folder, **dict([one])), samples)[0] - kept[0]) > 1e-3
+
+
+def test_a_balancing_loss_keeps_no_recomputed_block_in_memory(tmp_path):
+    model = load(make_model(tmp_path, "mixtral"), recompute=True, aux_loss_coef=0.1)
+    (batch,) = MicroBatcher(128).arrange(as_examples(random_samples(4, count=2))).micro_batches
+    inputs = ModelInputs.of(batch, model.config.device, CrossEntropy().label_weights(batch), "")
+    loss, seen = model(None, inputs)[0] + model.aux_loss(inputs), []
+    for block in model.layers[1:-1]:
+        block.attention.register_forward_pre_hook(
+            lambda _, given: seen.append(StorageWeakRef(given[0].untyped_storage()))
+        )
+    loss.backward()
+    assert [storage.expired() for storage in seen] == [True] * 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -159,7 +159,9 @@ class Gemma4Attention(Attention):
             k = self.placed(kv[0], self.k_norm, batch)
             v = rms_norm(kv[-1], qkv.new_ones(self.head_dim), self.eps).contiguous()
             if self.is_source:
-                batch.carried |= {f"keys {self.layer}": k, f"values {self.layer}": v}
+                # Recomputed ones are not kept, or they would keep this block's activations too.
+                batch.carried.setdefault(f"keys {self.layer}", k)
+                batch.carried.setdefault(f"values {self.layer}", v)
         return self.attend(self.placed(q, self.q_norm, batch), k, v, batch)
 
 

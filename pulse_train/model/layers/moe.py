@@ -72,7 +72,9 @@ class MixtureOfExperts(nn.Module):
         batch.expert_loads[self.layer] = loads
         if self.balances and self.training:
             loads = batch.step_loads[self.layer] if batch.step_loads else loads
-            batch.aux_losses[str(self.layer)] = self._aux_loss(batch.copies @ probabilities, loads)
+            loss = self._aux_loss(batch.copies @ probabilities, loads)
+            # A recomputed loss is not kept, or it would keep its block's activations too.
+            batch.aux_losses.setdefault(str(self.layer), loss)
         return weights / weights.sum(-1, keepdim=True) if self.normalize else weights, choices
 
     def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, batch: ModelInputs) -> Tensor:
