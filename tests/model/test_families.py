@@ -54,7 +54,7 @@ def test_the_family_in_the_docs_works_from_a_package_of_its_own(tiny, tmp_path):
     folder = shutil.copytree(tiny["model"], tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
-        json.dumps(config | {"model_type": "cool", "temperature": 4})
+        json.dumps(config | {"model_type": "cool", "logit_divisor": 4})
     )
     settings = {"model": folder, "data_path": tiny["valid_data_path"], "seq_length": 96}
 

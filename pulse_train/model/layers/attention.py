@@ -102,9 +102,10 @@ class Attention(nn.Module):
         """From the heads of all projections, side by side, to the result `[T, heads, D]`."""
         kv_heads = len(self.heads.kv)
         if self.rotary and not self.q_norm:
-            return self.attend(*split_and_rotate(qkv, kv_heads, *batch.angles(self.rotary)), batch)
-        q, k, v = qkv.split([len(self.heads.query), kv_heads, kv_heads], 1)
-        q, k = self.placed(q, self.q_norm, batch), self.placed(k, self.k_norm, batch)
+            q, k, v = split_and_rotate(qkv, kv_heads, *batch.angles(self.rotary))
+        else:
+            q, k, v = qkv.split([len(self.heads.query), kv_heads, kv_heads], 1)
+            q, k = self.placed(q, self.q_norm, batch), self.placed(k, self.k_norm, batch)
         return self.attend(q, k, v, batch)
 
     def placed(self, heads: Tensor, norm: nn.Module | None, batch: ModelInputs) -> Tensor:
