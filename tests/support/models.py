@@ -179,6 +179,10 @@ def reference_model(folder, dtype=torch.float64):
     model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
+    if model.config.model_type == "gpt_oss":
+        # transformers 5.16 has the published limit in its code, and does not read the config's.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
     if dtype == torch.float64:
         model.model.forward = _in_float64(model.model.forward)
     return model
