@@ -44,8 +44,11 @@ class Layout:
     def data(self) -> int:
         return self.world // (self.tensor * self.pipeline)
 
-    def flags(self) -> str:
+    def flags(self, training: bool = True) -> str:
+        """Only training has a pipeline and a ZeRO stage."""
         expert = f"--expert-model-parallel-size {self.expert} " * (self.expert > 1)
+        if not training:
+            return f"--tensor-model-parallel-size {self.tensor} {expert}".strip()
         return (
             f"--tensor-model-parallel-size {self.tensor} "
             f"--pipeline-model-parallel-size {self.pipeline} {expert}--zero-stage {self.zero}"
@@ -67,7 +70,7 @@ class Layout:
             return f"--tensor-model-parallel-size {self.tensor} exceeds the {limit} {counted}"
         return self._expert_fault(shape.experts) if self.expert > 1 else None
 
-    def check(self, shape: ModelShape) -> None:
+    def check(self, shape: ModelShape, training: bool = True) -> None:
         """Refuse a layout that cannot work, and offer the nearest that can."""
         fault = self.fault(shape)
         if fault is None:
@@ -77,11 +80,11 @@ class Layout:
             # The run may use something else that rules out expert parallelism.
             nearest = [other for other in nearest if other.expert == 1]
         kinds = {other._sizes: other for other in reversed(nearest)}
-        offers = [other.flags() for other in nearest if other in kinds.values()][:3]
-        wider = replace(self, world=prod(self._sizes))
+        offers = [other.flags(training) for other in nearest if other in kinds.values()][:3]
+        wider = replace(self, world=prod(self._sizes), zero=self.zero or int(self.expert > 1))
         if wider.fault(shape) is None:
             offers.insert(
-                0, f"{wider.flags()} with {wider.world} processes (--nproc {wider.world})"
+                0, f"{wider.flags(training)} with {wider.world} processes (--nproc {wider.world})"
             )
         raise UserError(f"{fault}. The nearest layouts that work:\n  " + "\n  ".join(offers))
 

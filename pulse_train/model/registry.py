@@ -15,6 +15,7 @@ from pulse_train.model.spec import ModelSpec
 _SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
 _SIZES += ["num_attention_heads", "num_key_value_heads", "linear_num_key_heads"]
 _SIZES += ["moe_intermediate_size", "decoder_sparse_step"]
+_DIVISORS = ["logits_scaling", "query_pre_attn_scalar"]
 #: A package offers its families under this group of entry points.
 ENTRY_POINTS = "pulse_train.families"
 #: The `quant_method`s of weights that are expanded on loading.
@@ -97,8 +98,12 @@ def _family_of(config_json: dict[str, Any], place: str) -> type[ModelSpec]:
             "docs/new-family.md shows how to add a family, also from a package of your own."
         )
     family, text = known[model_type], config_json.get("text_config")
-    if family.model_type == model_type or not isinstance(text, dict):
+    if family.model_type == model_type:
         return family
+    if not isinstance(text, dict):
+        raise UserError(
+            f"{place}: a {model_type} config needs a text_config. Restore the original."
+        )
     inner = known.get(str(text.get("model_type", family.model_type)))
     if inner is None or inner.multimodal != family.multimodal:
         raise UserError(
@@ -112,6 +117,9 @@ def _checked(config_json: dict[str, Any], place: str) -> dict[str, Any]:
     for key in _SIZES:
         if isinstance(size := config_json.get(key), int) and size < 1:
             raise UserError(f"{place}: {key} must be at least 1, not {size}.")
+    for key in _DIVISORS:
+        if isinstance(divisor := config_json.get(key), int | float) and divisor <= 0:
+            raise UserError(f"{place}: {key} must be above 0, not {divisor}.")
     return _with_one_rope(config_json, place)
 
 

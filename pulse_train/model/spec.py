@@ -145,11 +145,17 @@ class ModelSpec(FilesSpec):
             return "is_causal false"
         if any(heads % kv for heads, kv, _ in map(self.attention_shape, range(self.num_layers))):
             return "a num_key_value_heads that does not divide num_attention_heads"
+        if self.expert_layers and not (
+            self.num_experts and self.experts_per_token and self.expert_size
+        ):
+            return "experts without their number, their width or the number for each token"
         if self.num_experts and not 0 < self.experts_per_token <= self.num_experts:
             return f"{self.experts_per_token} experts for each token, of {self.num_experts}"
         kinds = set(written.get("layer_types") or ()) - {"full_attention"}
         if self.reads_layer_types and config.sliding_window:
             kinds -= {"sliding_attention"}
+        elif self.reads_layer_types and "sliding_attention" in kinds:
+            return "layer_types sliding_attention without a sliding_window"
         if self.recurrent:
             kinds -= {"linear_attention"}
         return f"layer_types {', '.join(sorted(kinds))} in this config" if kinds else None

@@ -46,7 +46,7 @@ def evaluate_as_rank(config: EvalConfig, loss_function: LossFunction | None = No
                 config.tensor_model_parallel_size,
                 expert=config.expert_model_parallel_size,
             )
-            layout.check(source.spec.shape._replace(layers=1))
+            layout.check(source.spec.shape._replace(layers=1), training=False)
             data = load_data(config, source.tokenizer, config.seq_length, data_sources)
         once_per_host(world, source.download)
         with world.together():

@@ -20,7 +20,7 @@ from tests.gpu.device import (
 )
 from tests.peft.test_lora import rounded_by_bitsandbytes
 from tests.support.dialogues import dialogue, random_dialogues, write_jsonl
-from tests.support.models import as_in_files, make_model, reference_model
+from tests.support.models import FAMILIES, as_in_files, make_model, reference_model
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, column, planned_steps, spelt_out, state
 
@@ -57,9 +57,13 @@ def one_step(tiny, tmp_path_factory):
 
 def model_for(folder, variant, flags):
     """Weights that every precision holds exactly."""
-    # In half precision a near tie would send a token to other experts than in fp64.
-    experts = {"num_experts_per_tok": 4} if variant == "mixtral" and "fp32" not in flags else {}
-    return make_model(folder, variant, dtype=torch.bfloat16, **SIZES, **experts)
+    changes = dict(SIZES)
+    if variant in ("mixtral", "gpt-oss") and "fp32" not in flags:
+        # In half precision a near tie would send a token to other experts than in fp64.
+        changes["num_experts_per_tok"] = 4
+    if variant in FAMILIES and (kinds := FAMILIES[variant][1].get("layer_types")):
+        changes["layer_types"] = kinds[:2]
+    return make_model(folder, variant, dtype=torch.bfloat16, **changes)
 
 
 def run_here(folder, settings):
@@ -93,7 +97,9 @@ def reference_step(settings, dtype):
         for name, p in model.named_parameters()
         if p.requires_grad
     }
-    return losses.detach(), gradients if "adapter" in settings else as_in_files(gradients)
+    if "adapter" not in settings:
+        gradients = as_in_files(gradients, model.config.model_type)
+    return losses.detach(), gradients
 
 
 def assert_step_is_right(folder, settings):
@@ -109,7 +115,9 @@ def assert_step_is_right(folder, settings):
     norm = torch.cat([gradient.flatten() for gradient in ours.values()]).double().norm().item()
     assert column(folder, "grad_norm") == pytest.approx([norm], rel=1e-3)
     assert column(folder, "computed_tokens")[0] < 0.8 * column(folder, "tokens")[0]
-    assert json.loads((folder / "run.json").read_text())["starts"][0]["kernels"] == "triton"
+    kernels = json.loads((folder / "run.json").read_text())["starts"][0]["kernels"]
+    # The emulation leaves the recurrent layers to torch. Their kernels have tests of their own.
+    assert kernels.partition(" with ")[0] == "triton"
 
 
 @pytest.mark.parametrize(
@@ -122,6 +130,9 @@ def assert_step_is_right(folder, settings):
         ("llama-biases", {"bf16": True, "zero": 2}),
         ("mistral", {"bf16": True, "zero": 3}),
         ("qwen3", {"bf16": True}),
+        ("qwen3.5", {"bf16": True}),
+        ("gemma4-unified", {"bf16": True}),
+        ("gpt-oss", {"bf16": True}),
         ("mixtral", {"bf16": True}),
         ("llama3", {"bf16": True, "zero": 1, "offload_optimizer": True}),
         ("llama3", {"bf16": True, "zero": 2, "offload_optimizer": True}),

@@ -17,7 +17,7 @@ from pulse_train.cli import dispatch
 from pulse_train.distributed.world import join_world
 from pulse_train.model.registry import all_families, spec_of
 from tests.peft.test_lora import held_out_loss, rounded_by_bitsandbytes
-from tests.support.models import reference_model
+from tests.support.models import FAMILIES, SIZES, reference_model
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, exported, train_on_rank
 
@@ -39,6 +39,36 @@ def test_an_unknown_type_gets_the_families_and_the_page_on_adding_one():
     with pytest.raises(UserError, match=r"'mamba' is not one of .*gpt_oss.*qwen3_moe") as refusal:
         spec_of({"model_type": "mamba"}, "config.json")
     assert (ROOT.parent / re.search(r"docs/\S+\.md", str(refusal.value))[0]).is_file()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gemma4-moe", {"top_k_experts": None}, "the number for each token"),
+        ("gemma4-moe", {"moe_intermediate_size": None}, "their width"),
+        ("qwen3-moe", {"num_experts_per_tok": 5}, "5 experts for each token, of 4"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("granite", {"logits_scaling": 0.0}, "logits_scaling must be above 0"),
+        ("olmo3", {"sliding_window": None}, "without a sliding_window"),
+        ("gemma3-vision", {}, "needs a text_config"),
+        (
+            "ministral3-vision",
+            {"text_config": {"model_type": "llama"}},
+            "text_config of model_type",
+        ),
+    ],
+)
+def test_a_faulty_config_is_refused_by_name(family, changes, named):
+    model_type, settings = FAMILIES[family]
+    with pytest.raises(UserError, match=named):
+        spec_of(SIZES | settings | changes | {"model_type": model_type}, "config.json")
+
+
+def test_eval_offers_a_layout_in_its_own_flags(tiny):
+    settings = {"model": tiny["model"], "data_path": tiny["data_path"]}
+    with pytest.raises(UserError, match="has none") as refusal:
+        evaluate(EvalConfig(**settings, expert_model_parallel_size=2))
+    assert str(refusal.value).splitlines()[1:] == ["  --tensor-model-parallel-size 1"]
 
 
 def test_the_family_in_the_docs_works_from_a_package_of_its_own(tiny, tmp_path):

@@ -21,6 +21,11 @@ class SmolLM3(ModelSpec):
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         return MLP(config, f"{self.block_name(layer)}.mlp", bias=self.hf_config.mlp_bias)
 
+    def unsupported(self) -> str | None:
+        if len(self.hf_config.no_rope_layers) < self.num_layers:
+            return "no_rope_layers with fewer entries than layers"
+        return super().unsupported()
+
     def rotary(self, layer: int) -> RotaryEmbedding | None:
         # In spite of its name, the list has a 1 for each layer that does rotate.
         return super().rotary(layer) if self.hf_config.no_rope_layers[layer] else None
