@@ -47,7 +47,11 @@ def test_an_unknown_type_gets_the_families_and_the_page_on_adding_one():
         ("gemma4-moe", {"top_k_experts": None}, "the number for each token"),
         ("gemma4-moe", {"moe_intermediate_size": None}, "their width"),
         ("qwen3-moe", {"num_experts_per_tok": 5}, "5 experts for each token, of 4"),
-        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        (
+            "smollm3",
+            {"no_rope_layers": [1], "layer_types": ["full_attention"] * 3},
+            "no_rope_layers",
+        ),
         ("granite", {"logits_scaling": 0.0}, "logits_scaling must be above 0"),
         ("olmo3", {"sliding_window": None}, "without a sliding_window"),
         ("gemma3-vision", {}, "needs a text_config"),
