@@ -16,6 +16,8 @@ from pulse_train.kernels.segments import Segments
 
 #: The allowed error, as a multiple of the dtype's epsilon times the largest reference value.
 _TOLERANCE = {torch.float32: 256, torch.bfloat16: 8, torch.float16: 8}
+#: The reason for a kernel that is beyond that.
+DIFFERS = "gave other results than the reference"
 
 
 class _Inputs:
@@ -122,11 +124,16 @@ def faults_of(offered: dict[str, Any], device: torch.device, dtype: torch.dtype)
                     check(Kernels(**offered), _Inputs(device, dtype)), expected, strict=True
                 )
                 if not all(_agree(*pair, dtype) for pair in pairs):
-                    faults |= dict.fromkeys(names, "gave other results than the reference")
+                    faults |= dict.fromkeys(names, DIFFERS)
             except Exception as error:  # Compilers and drivers raise errors of many kinds.
-                cause = str(error).strip().rpartition("\n")[2]
-                faults |= dict.fromkeys(names, f"raised {type(error).__name__} ({cause})")
+                faults |= dict.fromkeys(names, raised(error))
     return faults
+
+
+def raised(error: Exception) -> str:
+    """The reason for a kernel that raised `error`. A compiler gives its cause in the last line."""
+    cause = str(error).strip().rpartition("\n")[2]
+    return f"raised {type(error).__name__} ({cause})"
 
 
 def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -27,30 +27,35 @@ def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
 
     `PULSE_TRAIN_KERNELS=torch` builds nothing, and `compiled` makes any fallback an error.
     """
-    mode = os.environ.get("PULSE_TRAIN_KERNELS") or "auto"
-    if mode not in ("auto", "compiled", "torch"):
-        raise UserError(f"PULSE_TRAIN_KERNELS must be auto, compiled or torch, not {mode!r}.")
+    mode = kernel_mode()
     fallback = Kernels(attend=span_attention.attend) if device.type == "cpu" else Kernels()
     if mode == "torch":
         return fallback._replace(remark="torch's, as PULSE_TRAIN_KERNELS asks")
     try:
         name, remark, offered = _offer(device, dtype)
     except (OSError, ImportError) as error:
-        _refuse_if_forced(mode, str(error))
+        refuse_if_forced(mode, str(error))
         return fallback._replace(remark=f"torch's, which are slower, because {error}")
     if faults := faults_of(offered, device, dtype):
         causes: dict[str, list[str]] = {}
         for kernel, cause in faults.items():
             causes.setdefault(cause, []).append(kernel)
         reason = "; ".join(f"{', '.join(names)} {cause}" for cause, names in causes.items())
-        _refuse_if_forced(mode, reason)
+        refuse_if_forced(mode, reason)
         name += f" less {' '.join(faults)}"
         remark += f", but torch's slower ones where a check failed: {reason}"
     passed: dict[str, Any] = {key: kernel for key, kernel in offered.items() if key not in faults}
     return fallback._replace(name=name, remark=remark, **passed)
 
 
-def _refuse_if_forced(mode: str, reason: str) -> None:
+def kernel_mode() -> str:
+    mode = os.environ.get("PULSE_TRAIN_KERNELS") or "auto"
+    if mode not in ("auto", "compiled", "torch"):
+        raise UserError(f"PULSE_TRAIN_KERNELS must be auto, compiled or torch, not {mode!r}.")
+    return mode
+
+
+def refuse_if_forced(mode: str, reason: str) -> None:
     if mode == "compiled":
         raise UserError(f"PULSE_TRAIN_KERNELS asks for compiled kernels, but {reason}.") from None
 

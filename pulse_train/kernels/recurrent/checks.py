@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pulse_train.kernels.checks import DIFFERS, raised
 from pulse_train.kernels.recurrent import reference
 from pulse_train.kernels.segments import Segments
 
@@ -25,11 +26,10 @@ def fault_of(
         try:
             actual = _results(name, kernel, device, dtype)
         except Exception as error:  # Compilers and drivers raise errors of many kinds.
-            cause = str(error).strip().rpartition("\n")[2]
-            return f"raised {type(error).__name__} ({cause})"
+            return raised(error)
     limit = _TOLERANCE[dtype] * torch.finfo(dtype).eps
     agree = all(torch.dist(a, b) <= limit * b.norm() for a, b in zip(actual, expected, strict=True))
-    return None if agree else "gave other results than the reference"
+    return None if agree else DIFFERS
 
 
 def _results(

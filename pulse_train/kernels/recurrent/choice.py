@@ -1,6 +1,5 @@
 """Chooses the recurrent kernels for a device and a dtype."""
 
-import os
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pulse_train.errors import UserError
+from pulse_train.kernels.choice import kernel_mode, refuse_if_forced
 from pulse_train.kernels.cpu import library
 from pulse_train.kernels.cpu.recurrent import PACKAGE
 from pulse_train.kernels.cpu.recurrent.convolution import convolution
@@ -32,20 +31,18 @@ def choose_recurrent(device: torch.device, dtype: torch.dtype) -> RecurrentKerne
 
     `PULSE_TRAIN_KERNELS=torch` builds nothing, and `compiled` makes any failure an error.
     """
-    mode = os.environ.get("PULSE_TRAIN_KERNELS") or "auto"
-    if mode not in ("auto", "compiled", "torch"):
-        raise UserError(f"PULSE_TRAIN_KERNELS must be auto, compiled or torch, not {mode!r}.")
+    mode = kernel_mode()
     if mode == "torch":
         return RecurrentKernels(remark="torch's, as PULSE_TRAIN_KERNELS asks")
     try:
         offer = _offer(device, dtype)
     except (OSError, ImportError) as error:
-        _refuse_if_forced(mode, str(error))
+        refuse_if_forced(mode, str(error))
         return RecurrentKernels(remark=f"torch's, which are slower, because {error}")
     for name in ("convolution", "delta_rule"):
         kernel, plain = getattr(offer, name), getattr(reference, name)
         if kernel is not plain and (fault := fault_of(name, kernel, device, dtype)):
-            _refuse_if_forced(mode, f"{name} {fault}")
+            refuse_if_forced(mode, f"{name} {fault}")
             changes: dict[str, Any] = {
                 name: plain,
                 "name": f"{offer.name} less {name}",
@@ -53,11 +50,6 @@ def choose_recurrent(device: torch.device, dtype: torch.dtype) -> RecurrentKerne
             }
             offer = offer._replace(**changes)
     return offer
-
-
-def _refuse_if_forced(mode: str, reason: str) -> None:
-    if mode == "compiled":
-        raise UserError(f"PULSE_TRAIN_KERNELS asks for compiled kernels, but {reason}.") from None
 
 
 def _offer(device: torch.device, dtype: torch.dtype) -> RecurrentKernels:
