@@ -8,6 +8,7 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from torch import nn
 
@@ -181,7 +182,7 @@ class Trainer:
             "source": source.folders.record(),
             "tied": source.spec.tied,
             "export_dtypes": {name: self._export_dtype(name) for name in self._shapes},
-            **export_form(source, self._shapes),
+            **self._export_form,
         }
         tensors = [(kind, *piece) for kind in STATE_KINDS for piece in self.engine.owned(kind)]
         if source.lora is None:
@@ -238,6 +239,10 @@ class Trainer:
             files = export_checkpoint(checkpoint, output, dtype, earlier.get("files"))
             self.directory.record["export"] = wanted | {"files": files}
             self.directory.write_record()
+
+    @cached_property
+    def _export_form(self) -> dict[str, Any]:
+        return export_form(self.setup.model_source, self._shapes)
 
     @cached_property
     def _config_files(self) -> dict[str, bytes]:
