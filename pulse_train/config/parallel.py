@@ -5,6 +5,9 @@ from typing import Literal
 
 from pulse_train.config.options import Options, option
 
+#: The default `--tile-size` by device: enough rows for its matrix products to run at full speed.
+TILE_SIZES = {"cuda": 8192, "cpu": 1024}
+
 
 @dataclass(kw_only=True)
 class ProcessOptions(Options):
@@ -20,6 +23,9 @@ class ProcessOptions(Options):
     tensor_model_parallel_size: int = option(1, "ranks that each layer is split over", minimum=1)
     expert_model_parallel_size: int = option(
         1, "data-parallel ranks that each layer's experts are divided among", minimum=1
+    )
+    context_parallel_size: int = option(
+        1, "data-parallel ranks that each micro-batch's tokens are divided among", minimum=1
     )
     sequence_parallel: bool = option(False, "also split the tokens between the split layers")
     share_prefixes: bool = option(True, "compute each sample whole, even where samples begin alike")
@@ -47,6 +53,19 @@ class EngineOptions(Options):
         False,
         "keep only each block's input, and compute the block again for its gradient (default: on "
         "GPUs, where that is the fastest way to fit)",
+    )
+    recompute_num_layers: int | None = option(
+        None, "do that for only this many blocks, the first of each pipeline stage", minimum=1
+    )
+    offload_activations: bool = option(
+        False, "recompute blocks, and keep their inputs in host memory until they are needed"
+    )
+    tile_size: int | None = option(
+        None,
+        "a recomputed block runs its MLP and norms on this many tokens at a time; 0: on all "
+        f"(default: {TILE_SIZES['cuda']} on GPUs, {TILE_SIZES['cpu']} on a CPU)",
+        "TOKENS",
+        minimum=0,
     )
     deterministic_mode: bool = option(
         False, "on GPUs, use slower kernels that give the same bits in every run, as a CPU does"

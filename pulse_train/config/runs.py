@@ -51,6 +51,8 @@ class TrainConfig(
     def recomputes(self) -> bool:
         return (
             self.checkpoint_activations
+            or self.recompute_num_layers is not None
+            or self.offload_activations
             or self.deepspeed_activation_checkpointing
             or self.recompute_granularity == "full"
         )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
-from math import log2, prod
+from math import lcm, log2
 from typing import Literal, NamedTuple, get_args
 
 from pulse_train.errors import UserError
@@ -29,6 +29,8 @@ class ModelShape(NamedTuple):
     tensor_limit: tuple[int, str]
     #: The experts in a layer, or 0.
     experts: int
+    #: The fewest heads of any layer, or 0 for no limit. Context parallelism divides them.
+    heads: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,28 @@ class Layout:
     zero: int = 1
     #: This many of the data-parallel ranks hold one copy of the experts between them.
     expert: int = 1
+    #: This many of the data-parallel ranks divide the tokens of one micro-batch between them.
+    context: int = 1
 
     @property
     def data(self) -> int:
+        """The ranks that sum their gradients, and that ZeRO divides its state among."""
         return self.world // (self.tensor * self.pipeline)
+
+    @property
+    def streams(self) -> int:
+        """How many different micro-batches are computed side by side."""
+        return self.data // self.context
 
     def flags(self, training: bool = True) -> str:
         """Only training has a pipeline and a ZeRO stage."""
-        expert = f"--expert-model-parallel-size {self.expert} " * (self.expert > 1)
+        further = f"--expert-model-parallel-size {self.expert} " * (self.expert > 1)
+        further += f"--context-parallel-size {self.context} " * (self.context > 1)
         if not training:
-            return f"--tensor-model-parallel-size {self.tensor} {expert}".strip()
+            return f"--tensor-model-parallel-size {self.tensor} {further}".strip()
         return (
             f"--tensor-model-parallel-size {self.tensor} "
-            f"--pipeline-model-parallel-size {self.pipeline} {expert}--zero-stage {self.zero}"
+            f"--pipeline-model-parallel-size {self.pipeline} {further}--zero-stage {self.zero}"
         )
 
     def fault(self, shape: ModelShape) -> str | None:
@@ -68,6 +79,16 @@ class Layout:
             return f"--pipeline-model-parallel-size {self.pipeline} exceeds the {layers} layers"
         if self.tensor > limit:
             return f"--tensor-model-parallel-size {self.tensor} exceeds the {limit} {counted}"
+        if self.data % self.context:
+            return (
+                f"--context-parallel-size {self.context} does not divide the number of "
+                f"data-parallel ranks, {self.data}"
+            )
+        if self.tensor * self.context > shape.heads > 0 and self.context > 1:
+            return (
+                f"--context-parallel-size {self.context} times --tensor-model-parallel-size "
+                f"{self.tensor} exceeds the {shape.heads} attention heads"
+            )
         return self._expert_fault(shape.experts) if self.expert > 1 else None
 
     def check(self, shape: ModelShape, training: bool = True) -> None:
@@ -79,9 +100,13 @@ class Layout:
         if self.expert == 1:
             # The run may use something else that rules out expert parallelism.
             nearest = [other for other in nearest if other.expert == 1]
+        if self.context == 1:
+            nearest = [other for other in nearest if other.context == 1]
         kinds = {other._sizes: other for other in reversed(nearest)}
         offers = [other.flags(training) for other in nearest if other in kinds.values()][:3]
-        wider = replace(self, world=prod(self._sizes), zero=self.zero or int(self.expert > 1))
+        world = self.tensor * self.pipeline * lcm(self.expert, self.context)
+        shares_weights = self.expert > 1 or self.context > 1
+        wider = replace(self, world=world, zero=self.zero or int(shares_weights))
         if wider.fault(shape) is None:
             offers.insert(
                 0, f"{wider.flags(training)} with {wider.world} processes (--nproc {wider.world})"
@@ -89,8 +114,8 @@ class Layout:
         raise UserError(f"{fault}. The nearest layouts that work:\n  " + "\n  ".join(offers))
 
     @property
-    def _sizes(self) -> tuple[int, int, int]:
-        return self.tensor, self.pipeline, self.expert
+    def _sizes(self) -> tuple[int, int, int, int]:
+        return self.tensor, self.pipeline, self.expert, self.context
 
     def _expert_fault(self, experts: int) -> str | None:
         flag = f"--expert-model-parallel-size {self.expert}"
@@ -112,6 +137,6 @@ class Layout:
 
 def valid_layouts(world: int, shape: ModelShape) -> list[Layout]:
     divisors = [size for size in range(1, world + 1) if world % size == 0]
-    choices = product(divisors, divisors, range(4), divisors)
+    choices = product(divisors, divisors, range(4), divisors, divisors)
     layouts = (Layout(world, *choice) for choice in choices)
     return [layout for layout in layouts if layout.fault(shape) is None]
