@@ -6,17 +6,26 @@ from pulse_train.config.adapter import BaseOptions, LoraOptions
 from pulse_train.config.data import DataOptions
 from pulse_train.config.megatron import IdleOptions, ShapeOptions, SynonymOptions
 from pulse_train.config.model import ModelOptions
+from pulse_train.config.monitoring import EvalReportOptions, SampleOptions
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.optimizer import OptimizerOptions
 from pulse_train.config.options import option
 from pulse_train.config.output import CheckpointOptions, ReportOptions
 from pulse_train.config.parallel import EngineOptions, ProcessOptions
+from pulse_train.config.rope import RopeOptions
+from pulse_train.config.stopping import StoppingOptions
 from pulse_train.errors import UserError
 
 
 @dataclass(kw_only=True)
 class RunOptions(
-    ModelOptions, DataOptions, ObjectiveOptions, ProcessOptions, BaseOptions, ShapeOptions
+    ModelOptions,
+    RopeOptions,
+    DataOptions,
+    ObjectiveOptions,
+    ProcessOptions,
+    BaseOptions,
+    ShapeOptions,
 ):
     """What training and evaluation have in common."""
 
@@ -29,6 +38,8 @@ class TrainConfig(
     EngineOptions,
     CheckpointOptions,
     ReportOptions,
+    SampleOptions,
+    StoppingOptions,
     SynonymOptions,
     IdleOptions,
 ):
@@ -59,7 +70,7 @@ class TrainConfig(
 
 
 @dataclass(kw_only=True)
-class EvalConfig(RunOptions):
+class EvalConfig(RunOptions, EvalReportOptions):
     """Print a model's loss and perplexity on data.
 
     example:
