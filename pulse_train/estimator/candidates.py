@@ -41,7 +41,7 @@ def candidates(job: Job, config: PlanConfig) -> Iterator[Candidate]:
     """Yield the candidates that agree with the given flags and are worth an estimate."""
     spec, given = job.model.spec, _as_training_takes(job, config)
     size = given.pop("micro_batch_size", None)
-    layouts = valid_layouts(config.gpus, spec.shape)
+    layouts = [each for each in valid_layouts(config.gpus, spec.shape) if each.context == 1]
     for layout, switches in product(layouts, product([False, True], repeat=len(SWITCHES))):
         candidate = Candidate(layout, *switches)
         values = candidate.options()
