@@ -164,7 +164,14 @@ class Trainer:
         self.engine.load_frozen(other or (source.weights if source.lora else weights))
         self.engine.load("weight", weights)
 
-    def save(self) -> None:
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        yield
+
+    def after_step(self) -> None:
+        pass
+
+    def save(self, background: bool = False) -> None:
         """Write a checkpoint of this iteration, unless there is one."""
         progress, path, source = self.progress, self.directory.path, self.setup.model_source
         if not self._keeps or self._saved == progress.iteration:
