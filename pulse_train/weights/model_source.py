@@ -15,6 +15,7 @@ from pulse_train.hub import ModelFolder
 from pulse_train.model.config import DTYPES, LoraConfig, ModelConfig
 from pulse_train.model.placement import WeightSource
 from pulse_train.model.registry import read_spec, spec_of
+from pulse_train.model.rope_scaling import seq_length_of
 from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import tensor_specs
 from pulse_train.peft.lora import new_lora, table_modules
@@ -95,13 +96,7 @@ class ModelSource:
         return next((key for key, known in DTYPES.items() if known == dtype), "fp32")
 
     def seq_length(self) -> int:
-        limit, asked = self.spec.max_length, self.options.seq_length
-        if asked is not None and asked > limit:
-            raise UserError(
-                f"--seq-length {asked} is beyond the model's {limit} positions. Lower it, or "
-                "raise max_position_embeddings in a copy of the model's config.json."
-            )
-        return asked or min(DEFAULT_SEQ_LENGTH, limit)
+        return seq_length_of(self.spec, self.options.seq_length)
 
 
 def resolve_model(options: RunOptions, folders: Folders | None = None) -> ModelSource:

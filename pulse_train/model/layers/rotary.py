@@ -14,23 +14,47 @@ class RotaryEmbedding:
         self._hf_config, self._head_dim, self._layer_type = hf_config, head_dim, layer_type
         rope = hf_config.rope_parameters
         self.parameters: dict[str, Any] = rope[layer_type] if layer_type else rope
-        #: LongRoPE has other frequencies for a sample that is longer than this.
+        #: LongRoPE and dynamic scaling have other frequencies for a sample that is longer than this.
         self.long_after: int | None = None
-        if self.parameters.get("rope_type") == "longrope":
-            self.long_after = self.parameters["original_max_position_embeddings"]
+        if self.parameters.get("rope_type") in ("longrope", "dynamic"):
+            self.long_after = self.original_length
         self._tables: dict[tuple[torch.device, bool], tuple[Tensor, float]] = {}
 
-    def __call__(self, positions: Tensor, long: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    @property
+    def original_length(self) -> int:
+        """The length that the scaling's factor counts from."""
+        key, length = "original_max_position_embeddings", self._hf_config.max_position_embeddings
+        if self.parameters["rope_type"] == "dynamic":
+            return length
+        return self.parameters.get(key) or getattr(self._hf_config, key, None) or length
+
+    def __call__(self, positions: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The fp32 cosines and sines `[T, 1, R / 2]`, where the first `R` values of a head rotate.
 
-        `positions` is `[T]`, and `long [T]` marks the tokens of samples beyond `long_after`.
+        `positions` is `[T]`. `lengths [T]` has the length of each token's sample. It is needed only
+        if one of them is beyond `long_after`.
         """
         frequencies, amplitude = self._table(positions.device, False)
-        if long is not None:
-            others = self._table(positions.device, True)[0]
-            frequencies = torch.where(long[:, None, None], others, frequencies)
+        if lengths is not None and self.long_after:
+            lengths = lengths[:, None, None]
+            long = lengths if lengths.dtype == torch.bool else lengths > self.long_after
+            frequencies = torch.where(long, self._long(lengths), frequencies)
         angles = positions[:, None, None].float() * frequencies
         return angles.cos() * amplitude, angles.sin() * amplitude
+
+    def _long(self, lengths: Tensor) -> Tensor:
+        """The frequencies for samples of these `lengths`, where those are beyond `long_after`."""
+        if self.parameters["rope_type"] == "longrope":
+            return self._table(lengths.device, True)[0]
+        factor, width = self.parameters["factor"], self._width
+        stretch = (factor * lengths / self.original_length - (factor - 1)).clamp(min=1)
+        base = self.parameters["rope_theta"] * stretch ** (width / (width - 2))
+        steps = torch.arange(0, width, 2, dtype=torch.float32, device=lengths.device)
+        return 1.0 / base ** (steps / width)
+
+    @property
+    def _width(self) -> int:
+        return int(self._head_dim * self.parameters.get("partial_rotary_factor", 1))
 
     def _table(self, device: torch.device, long: bool) -> tuple[Tensor, float]:
         # Not computed earlier: during the build, `zero.Init` changes the type of new tensors.
@@ -41,11 +65,9 @@ class RotaryEmbedding:
 
     def _frequencies(self, long: bool) -> tuple[Tensor, float]:
         rope = self.parameters
-        # Dynamic scaling sets in only past max_position_embeddings, which no run exceeds.
         if rope["rope_type"] in ("default", "dynamic"):
-            width = int(self._head_dim * rope.get("partial_rotary_factor", 1))
-            steps = torch.arange(0, width, 2, dtype=torch.float32)
-            return 1.0 / rope["rope_theta"] ** (steps / width), 1.0
+            steps = torch.arange(0, self._width, 2, dtype=torch.float32)
+            return 1.0 / rope["rope_theta"] ** (steps / self._width), 1.0
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         given: dict[str, Any] = {"layer_type": self._layer_type} if self._layer_type else {}
