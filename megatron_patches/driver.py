@@ -45,6 +45,11 @@ def pretrain_with_dataloader(
     """Parse the flags, and train. `data_post_process` is for curricula, and is not called."""
     with reporting_failures():
         config, own = parse_flags(sys.argv[1:], extra_args_provider, args_defaults or {})
+        if config.context_parallel_size > 1:
+            raise UserError(
+                "--context-parallel-size: a script's batches cannot be divided by tokens. Use "
+                "`pulse-train train`, or --tensor-model-parallel-size with --sequence-parallel."
+            )
         if config.nproc and starts_ranks(config.nproc):
             run_ranks(lambda _: sys.orig_argv[1:], config.nproc)
             sys.exit(0)

@@ -16,7 +16,7 @@ class ProcessOptions(Options):
     nproc: int | None = option(None, "start this many local processes", minimum=1)
     micro_batch_size: int = option(
         1,
-        "times --seq-length, the most tokens that a rank computes at once; on GPUs, `train` takes "
+        "times --seq-length, the most tokens that are computed at once; on GPUs, `train` takes "
         "the fastest that fits in place of the default",
         minimum=1,
     )
@@ -25,7 +25,10 @@ class ProcessOptions(Options):
         1, "data-parallel ranks that each layer's experts are divided among", minimum=1
     )
     context_parallel_size: int = option(
-        1, "data-parallel ranks that each micro-batch's tokens are divided among", minimum=1
+        1,
+        "data-parallel ranks that each micro-batch's tokens are divided among",
+        minimum=1,
+        aliases=("ds_sequence_parallel_size",),
     )
     sequence_parallel: bool = option(False, "also split the tokens between the split layers")
     share_prefixes: bool = option(True, "compute each sample whole, even where samples begin alike")
@@ -58,7 +61,8 @@ class EngineOptions(Options):
         None, "do that for only this many blocks, the first of each pipeline stage", minimum=1
     )
     offload_activations: bool = option(
-        False, "recompute blocks, and keep their inputs in host memory until they are needed"
+        False,
+        "recompute blocks, and keep their inputs in host memory; on a CPU, in a temporary file",
     )
     tile_size: int | None = option(
         None,
@@ -71,3 +75,6 @@ class EngineOptions(Options):
         False, "on GPUs, use slower kernels that give the same bits in every run, as a CPU does"
     )
     deepspeed_config: str | None = option(None, "a DeepSpeed config of your own", "FILE")
+
+    def tile_size_on(self, device: str) -> int:
+        return TILE_SIZES[device] if self.tile_size is None else self.tile_size

@@ -29,7 +29,7 @@ class ModelShape(NamedTuple):
     tensor_limit: tuple[int, str]
     #: The experts in a layer, or 0.
     experts: int
-    #: The fewest heads of any layer, or 0 for no limit. Context parallelism divides them.
+    #: The attention heads, which context parallelism divides. 0 sets no limit.
     heads: int = 0
 
 

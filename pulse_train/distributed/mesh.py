@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from pulse_train.distributed.context_parallel import ContextParallel
 from pulse_train.distributed.expert_parallel import ExpertParallel
 from pulse_train.distributed.layout import AXES, Axis, Layout
 from pulse_train.distributed.tensor_parallel import TensorParallel, megatron_core
@@ -37,6 +38,11 @@ class Mesh:
             ranks = self.ranks.reshape(layout.pipeline, -1, layout.expert, layout.tensor)
             self.expert_replicas, group = self._group_along(ranks, 1), self._group_along(ranks, 2)
             self.ep = ExpertParallel(self.rank("data") % layout.expert, layout.expert, group)
+        self.cp = ContextParallel()
+        if layout.context > 1:
+            ranks = self.ranks.reshape(layout.pipeline, -1, layout.context, layout.tensor)
+            group = self._group_along(ranks, 2)
+            self.cp = ContextParallel(self.rank("data") % layout.context, layout.context, group)
 
     def size(self, axis: Axis) -> int:
         return getattr(self.layout, axis)
@@ -50,9 +56,15 @@ class Mesh:
         return self._groups[axes]
 
     @property
+    def stream(self) -> int:
+        """Which of the layout's `streams` of micro-batches this rank works on."""
+        return self.rank("data") // self.cp.size
+
+    @property
     def reports_loss(self) -> bool:
-        """True for one rank in each copy of the model."""
-        return self.rank("pipeline") == self.size("pipeline") - 1 and self.tp.rank == 0
+        """True for one of the ranks that work on each micro-batch."""
+        last = self.rank("pipeline") == self.size("pipeline") - 1
+        return last and self.tp.rank == self.cp.rank == 0
 
     def _new_group(self, ranks: np.ndarray, *axes: Axis) -> Any:
         """Return this rank's group along `axes`, or None if it is not among `ranks`."""

@@ -18,6 +18,7 @@ from pulse_train.engine.mpu import Mpu
 from pulse_train.engine.optimizer import MOMENTS, clip_gradients, make_optimizer
 from pulse_train.engine.sharded_step import ShardedStep
 from pulse_train.model.placement import TensorSlice, WeightSource, placement_of
+from pulse_train.model.recompute import RecomputedBlock
 
 #: Each trained weight has these fp32 tensors: its master copy and Adam's two moments.
 STATE_KINDS = ("weight", *MOMENTS)
@@ -52,6 +53,9 @@ class Engine:
         self._trained = [p for p in trained if not is_divided(p)]
         self._frozen = [p for p in module.parameters() if not p.requires_grad]
         self._adam = make_optimizer(self._trained, config)
+        for block in module.modules():
+            if isinstance(block, RecomputedBlock):
+                deepspeed.utils.set_z3_leaf_module(block, True)
         with internals.quietly(), experts_hidden(module):
             self._engine, *_ = deepspeed.initialize(
                 model=module,

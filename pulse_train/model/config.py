@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import nn
 
+from pulse_train.distributed.context_parallel import ContextParallel
 from pulse_train.distributed.expert_parallel import ExpertParallel
 from pulse_train.distributed.layout import Shard
 from pulse_train.distributed.tensor_parallel import TensorParallel
@@ -64,6 +65,12 @@ class ModelConfig:
     #: The weight of the routers' load-balancing loss.
     aux_loss_coef: float = 0.0
     ep: ExpertParallel = field(default_factory=ExpertParallel)
+    cp: ContextParallel = field(default_factory=ContextParallel)
+    #: With `recompute`: for only so many of a stage's blocks, the rows in a tile of the MLP (0 for
+    #: all), and whether the blocks' inputs leave the device.
+    recompute_layers: int | None = None
+    tile_size: int = 0
+    offload: bool = False
 
     def parameter(
         self,

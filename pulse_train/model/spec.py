@@ -81,7 +81,7 @@ class ModelSpec(FilesSpec):
     def embedding(self, config: ModelConfig) -> Embedding:
         return Embedding(config)
 
-    def block(self, config: ModelConfig, layer: int) -> nn.Module:
+    def block(self, config: ModelConfig, layer: int) -> TransformerBlock:
         """Build block number `layer`. Each layer gets the name that it has in the model's files."""
         return TransformerBlock(config, layer)
 
@@ -179,7 +179,7 @@ class ModelSpec(FilesSpec):
 
     @property
     def shape(self) -> ModelShape:
-        return ModelShape(self.num_layers, self.tensor_limit, self.num_experts)
+        return ModelShape(self.num_layers, self.tensor_limit, self.num_experts, self.num_heads)
 
     @property
     def max_length(self) -> int:

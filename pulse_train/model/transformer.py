@@ -3,18 +3,17 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from pulse_train.distributed.tensor_parallel import share_of
+from pulse_train.model.balancing import balancing_loss
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.inputs import ModelInputs
 from pulse_train.model.layers.embedding import Embedding
 from pulse_train.model.layers.lm_head import LMHead
+from pulse_train.model.recompute import RecomputedBlock
 from pulse_train.model.spec import ModelSpec
-
-#: ZeRO 3 empties the weights between the two passes, which would fail torch's determinism check.
-_RECOMPUTE: Any = {"use_reentrant": False, "preserve_rng_state": False, "determinism_check": "none"}
 
 
 class Transformer(nn.Module):
@@ -28,7 +27,14 @@ class Transformer(nn.Module):
         self._received = {} if self.first else spec.carried(config, mine.start)
         self._sent = spec.carried(config, mine.stop)
         embedding = spec.embedding(config) if self.first else None
-        blocks = [spec.block(config, layer) for layer in mine]
+        # The first blocks' activations would be held the longest, so those are recomputed.
+        recomputed = mine[: config.recompute_layers] if config.recompute else range(0)
+        blocks = [
+            RecomputedBlock(config, spec.block(config, layer))
+            if layer in recomputed
+            else spec.block(config, layer)
+            for layer in mine
+        ]
         head = LMHead(config, embedding) if self.last else None
         self.layers = nn.ModuleList(filter(None, [embedding, *blocks, head]))
 
@@ -36,24 +42,25 @@ class Transformer(nn.Module):
         """Take the previous stage's `[T, H]`, if any. Return `[T, H]`, or the head's result."""
         balances = self.config.aux_loss_coef and self.training
         if balances and hidden is not None:
-            hidden, batch.aux_losses["earlier stages"] = hidden[:-1], hidden[-1, 0].float()
+            batch.aux_losses.append(hidden[-1, 0].float())
+            hidden = hidden[:-1]
         if self._received and hidden is not None:
             widths = [self.config.spec.hidden_size, *self._received.values()]
             hidden, *carried = (part.contiguous() for part in hidden.split(widths, 1))
             batch.carried.update(zip(self._received, carried, strict=True))
         update = None
-        for layer in self.layers:
+        for layer in self.layers[:-1] if self.last else self.layers:
             if isinstance(layer, Embedding):
                 hidden = layer(batch)
-            elif isinstance(layer, LMHead):
-                return layer(hidden, update, batch)
-            elif self.config.recompute and self.training:
-                hidden, update = checkpoint(layer, hidden, None, batch, **_RECOMPUTE)
-                # Summed at once, so that one tensor is kept for the next block and not two.
-                hidden, update = hidden + update, None
+            elif isinstance(layer, RecomputedBlock):
+                hidden = layer(_with_gradient(hidden, layer), batch)
             else:
                 hidden, update = layer(hidden, update, batch)
         assert hidden is not None
+        if balances:
+            batch.aux_losses.append(balancing_loss(self.config, batch))
+        if self.last:
+            return self._of_all_rows(self.layers[-1](hidden, update, batch), batch)
         if update is not None:
             hidden = hidden + update
         if self._sent:
@@ -62,7 +69,7 @@ class Transformer(nn.Module):
             hidden = torch.cat([hidden, *columns], 1)
         if balances:
             # The balancing loss travels as one more row, and its gradient comes back the same way.
-            so_far = sum(batch.aux_losses.values(), hidden.new_zeros((), dtype=torch.float32))
+            so_far = torch.stack(batch.aux_losses).sum()
             return torch.cat([hidden, so_far.to(hidden.dtype).expand(1, hidden.shape[1])])
         return hidden
 
@@ -71,7 +78,16 @@ class Transformer(nn.Module):
         if not batch.aux_losses:
             return None
         routers = len(self.config.spec.expert_layers)
-        return torch.stack(list(batch.aux_losses.values())).sum() / routers
+        return self.config.cp.sum(torch.stack(batch.aux_losses).sum()) / routers
+
+    def _of_all_rows(self, output: Any, batch: ModelInputs) -> Any:
+        """Join a context group's results for their labels. A summed loss stays this rank's term."""
+        if self.config.cp.size == 1:
+            return output
+        if isinstance(output, tuple):
+            return output[0], self._of_all_rows(output[1], batch)
+        before, mine, after = batch.label_counts
+        return self.config.cp.sum(F.pad(output[:mine], (before, after)))
 
     def tied_table(self) -> Tensor | None:
         """This stage's copy of an embedding that another stage also holds and trains."""
@@ -79,6 +95,13 @@ class Transformer(nn.Module):
             return None
         table = self.layers[0 if self.first else -1].get_parameter("weight")
         return table if table.requires_grad else None
+
+
+def _with_gradient(hidden: Any, block: RecomputedBlock) -> Tensor:
+    """ZeRO 3 reduces such a block's gradients when that of its input is there, so it needs one."""
+    if hidden.requires_grad or not torch.is_grad_enabled():
+        return hidden
+    return hidden.detach().requires_grad_(any(p.requires_grad for p in block.parameters()))
 
 
 def blocks_by_stage(spec: ModelSpec, stages: int) -> list[range]:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from pulse_train.config.runs import RunOptions
-from pulse_train.data.batching.micro_batcher import MicroBatcher, RankBatches
+from pulse_train.data.batching.micro_batcher import LEAST_SAVING_ON_A_GPU, MicroBatcher, RankBatches
 from pulse_train.data.batching.prefix_tree import MicroBatch, inputs_of
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.example import Example
@@ -26,8 +26,6 @@ from pulse_train.training.global_batch import AUX_LOSS, GlobalBatch, MetricSums
 
 #: Validation data is scored in global batches of this many micro-batches for each rank.
 _EVAL_MICRO_BATCHES = 16
-#: A tree takes a GPU more calls and more passes over memory, which a small saving does not repay.
-_LEAST_SAVING_ON_A_GPU = 0.1
 #: Log-probabilities are measured in batches of this many micro-batches for each pipeline stage.
 #: A kill loses the work on one such batch.
 _MEASURED_MICRO_BATCHES = 4
@@ -64,13 +62,13 @@ class BatchBuilder:
         config, mesh = self._model.config, self._mesh
         batcher = MicroBatcher(
             self._capacity,
-            mesh.size("data"),
+            mesh.layout.streams,
             config.spec.flops,
             share_prefixes=self._share_prefixes and not (training and config.noisy),
-            multiple_of=mesh.tp.size if mesh.tp.sequence else 1,
-            least_saving=_LEAST_SAVING_ON_A_GPU * (mesh.world.device.type == "cuda"),
+            multiple_of=mesh.cp.size * (mesh.tp.size if mesh.tp.sequence else 1),
+            least_saving=LEAST_SAVING_ON_A_GPU * (mesh.world.device.type == "cuda"),
         )
-        return batcher.arrange(examples, mesh.rank("data"))
+        return batcher.arrange(examples, mesh.stream)
 
     def build(
         self,
@@ -121,7 +119,7 @@ class BatchBuilder:
         def route(number: int, batch: MicroBatch, hidden: Tensor | None) -> Tensor:
             # Without labels, the head has nothing to compute.
             batch = replace(batch, labels=batch.labels[:0], label_rows=batch.label_rows[:0])
-            inputs = self._inputs(batch, None, seed, number)
+            inputs = self.inputs(batch, None, seed, number)
             # With the step's own dropout, each token goes to the experts that it will go to then.
             output = model.train()(hidden, inputs)
             loads.add(inputs)
@@ -139,7 +137,7 @@ class BatchBuilder:
         lengths = corpus.example_lengths[:count]
         self.prepare(map(corpus.example, range(len(lengths))))
         before = np.cumsum(lengths) - lengths
-        batch = before // (_EVAL_MICRO_BATCHES * self._capacity * self._mesh.size("data"))
+        batch = before // (_EVAL_MICRO_BATCHES * self._capacity * self._mesh.layout.streams)
         for numbers in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(batch)) + 1):
             examples = [corpus.example(number) for number in numbers.tolist()]
             yield self.build(examples, self.arrange(examples, training=False), corpus.source_names)
@@ -147,7 +145,9 @@ class BatchBuilder:
     def measure(self, examples: Iterable[Example]) -> Iterator[list[tuple[int, SideSums]]]:
         """Yield the keys and the log-probabilities of `examples`, batch by batch, on every rank."""
         mesh, recording, rest = self._mesh, copy(self), iter(examples)
-        room = _MEASURED_MICRO_BATCHES * self._capacity * mesh.size("data") * mesh.size("pipeline")
+        room = (
+            _MEASURED_MICRO_BATCHES * self._capacity * mesh.layout.streams * mesh.size("pipeline")
+        )
         while group := _take(rest, room):
             recording._loss = recorder = Recorder()
             sources = [""] * (1 + max(example.samples[0].source for example in group))
@@ -156,17 +156,18 @@ class BatchBuilder:
             found = mesh.world.gather(recorder.results() if mesh.reports_loss else [])
             yield list(chain.from_iterable(found))
 
-    def _inputs(
+    def inputs(
         self, batch: MicroBatch, label_weights: np.ndarray | None, seed: str, number: int
     ) -> ModelInputs:
         place = f"{self._mesh.rank('data')} {number}"
-        return ModelInputs.of(batch, self._model.config.device, label_weights, seed, place)
+        config = self._model.config
+        return ModelInputs.of(batch, config.device, label_weights, seed, place, config.cp)
 
     def _forward(
         self, step: _Step, number: int, batch: MicroBatch, hidden: Tensor | None
     ) -> Tensor:
         model, loss, sums = self._model, self._loss, step.sums
-        inputs = self._inputs(batch, loss.label_weights(batch), step.seed, number)
+        inputs = self.inputs(batch, loss.label_weights(batch), step.seed, number)
         inputs.step_loads = step.loads
         output = model(hidden, inputs)
         if sums.expert_loads and model.training:

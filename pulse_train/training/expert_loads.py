@@ -19,10 +19,10 @@ class ExpertLoads:
 
     def add(self, inputs: ModelInputs) -> None:
         """Count a micro-batch after its forward pass through this stage."""
-        if self._counts and inputs.expert_loads:
-            layers = sorted(inputs.expert_loads)
+        if self._counts and (by_layer := inputs.expert_loads):
+            layers = sorted(by_layer)
             first = self._layers.index(layers[0])
-            loads = torch.stack([inputs.expert_loads[layer] for layer in layers])
+            loads = torch.stack([by_layer[layer] for layer in layers])
             self.table[first : first + len(layers)] += loads.detach()
 
     def all_reduce(self) -> dict[int, Tensor]:

@@ -70,11 +70,11 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
             sizes = (config.tensor_model_parallel_size, config.pipeline_model_parallel_size)
             data_ranks = max(world.size // (sizes[0] * sizes[1]), 1)
             user = read_user_config(config.deepspeed_config)
-            config = with_defaults(adopt(config, user, data_ranks), source, world.device)
+            streams = max(data_ranks // config.context_parallel_size, 1)
+            config = with_defaults(adopt(config, user, streams), source, world.device)
             config, notes = choose_zero_stage(defaults.apply(config, user, source), data_ranks)
-            layout = Layout(
-                world.size, *sizes, config.zero_stage or 0, config.expert_model_parallel_size
-            )
+            within_data = config.expert_model_parallel_size, config.context_parallel_size
+            layout = Layout(world.size, *sizes, config.zero_stage or 0, *within_data)
             layout.check(spec.shape)
             settings = deepspeed_settings(config, user, layout.data, world.device)
             optimizer_class(config)
@@ -90,21 +90,26 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
             if getattr(spec.hf_config, key, 0) and not getattr(config, ours):
                 notes.append(f"The config's {key} is not applied; {flag(ours)} is.")
         where = torch.cuda.get_device_name() if world.device.type == "cuda" else "the CPU"
-        experts = f"; experts divided among {layout.expert}" * (layout.expert > 1)
+        divided = f"; experts divided among {layout.expert}" * (layout.expert > 1)
+        divided += f"; tokens divided among {layout.context}" * (layout.context > 1)
         world.print(
             f"{spec.model_type} in {config.precision} on {where}; processes: {world.size} = "
             f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}"
-            f"{experts}; ZeRO {layout.zero}"
+            f"{divided}; ZeRO {layout.zero}"
         )
         world.print(*folders.notes, *notes)
         model_config = source.model_config(
             tp=mesh.tp,
             ep=mesh.ep,
+            cp=mesh.cp,
             dtype=DTYPES[config.precision],
             device=world.device,
             attention_dropout=config.attention_dropout,
             hidden_dropout=config.hidden_dropout,
             recompute=config.recomputes,
+            recompute_layers=config.recompute_num_layers,
+            tile_size=config.tile_size_on(world.device.type),
+            offload=config.offload_activations,
             neftune_alpha=config.neftune_noise_alpha,
             aux_loss_coef=config.router_aux_loss_coef,
         )
@@ -145,7 +150,8 @@ def _explaining_memory(config: TrainConfig) -> Iterator[None]:
         if not (exhausted or "can't allocate memory" in str(error)):
             raise
         raise TrainingError(
-            "Out of memory. Try --checkpoint-activations, or a smaller --micro-batch-size or "
+            "Out of memory. Try --checkpoint-activations, --offload-activations, "
+            "--context-parallel-size, or a smaller --micro-batch-size or "
             f"--seq-length. `pulse-train plan --model {config.model} --gpus N --gpu-memory GB` "
             "lists the layouts that fit."
         ) from None

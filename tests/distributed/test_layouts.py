@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pulse_train import UserError
-from tests.support.dialogues import dialogue, random_dialogues, write_jsonl
+from tests.support.dialogues import random_dialogues, random_trees, write_jsonl
 from tests.support.models import make_model
 from tests.support.runs import assert_same_run, column, run, state
 
@@ -98,16 +98,9 @@ def test_ranks_without_work_add_nothing(tiny, tmp_path, layout):
 
 @pytest.mark.parametrize(("seed", "variant"), enumerate(["llama3", "mistral", "qwen3"]))
 def test_a_tree_of_prefixes_at_tp2_pp2_equals_the_unshared_step(tiny, tmp_path, seed, variant):
-    stems = [record["digs"] for record in random_dialogues(3, seed)]
-    records = []
-    for number, other in enumerate(random_dialogues(18, seed + 10)):
-        turns = [(dig["speaker"], dig["text"]) for dig in stems[number % 3]]
-        fork = (turns[-1][0], turns[-1][1] + " " + other["instruction"])
-        turns = [turns, turns[:2], [*turns[:-1], fork]][number // 3 % 3]
-        records.append(dialogue(*turns, instruction="the word of the time is hot " * 3))
     settings = tiny | {
         "model": make_model(tmp_path / "model", variant),
-        "data_path": [str(write_jsonl(tmp_path / "tree.jsonl", records))],
+        "data_path": [str(write_jsonl(tmp_path / "tree.jsonl", random_trees(seed)))],
         "seq_length": 200,
         "train_iters": 2,
     }

@@ -39,3 +39,15 @@ def random_dialogues(count, seed=0):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def random_trees(seed):
+    """Dialogues that repeat, cut short or fork from one of three stems."""
+    stems = [record["digs"] for record in random_dialogues(3, seed)]
+    records = []
+    for number, other in enumerate(random_dialogues(18, seed + 10)):
+        turns = [(dig["speaker"], dig["text"]) for dig in stems[number % 3]]
+        fork = (turns[-1][0], turns[-1][1] + " " + other["instruction"])
+        turns = [turns, turns[:2], [*turns[:-1], fork]][number // 3 % 3]
+        records.append(dialogue(*turns, instruction="the word of the time is hot " * 3))
+    return records

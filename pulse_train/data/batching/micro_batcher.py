@@ -26,6 +26,8 @@ from pulse_train.data.dataset.packing import best_fit
 
 #: Examples that share fewer tokens than this are placed without regard to each other.
 _WORTH_KEEPING_TOGETHER = 64
+#: A tree takes a GPU more calls and more passes over memory, which a small saving does not repay.
+LEAST_SAVING_ON_A_GPU = 0.1
 
 
 class FlopCounts(NamedTuple):
@@ -34,6 +36,14 @@ class FlopCounts(NamedTuple):
     token: float = 1
     pair: float = 0
     label: float = 0
+
+
+class Load(NamedTuple):
+    """What a micro-batch computes, in the units of `FlopCounts`."""
+
+    tokens: float
+    pairs: float
+    labels: float
 
 
 class RankBatches(NamedTuple):
@@ -57,21 +67,34 @@ class MicroBatcher:
 
     def arrange(self, examples: Sequence[Example], rank: int = 0) -> RankBatches:
         """All ranks get equally many micro-batches, some of them empty if necessary."""
+        step, groups, tokens, flops = self._assign(examples)
+        mine = [step.micro_batch(group, self.multiple_of) for group in groups[rank]]
+        return RankBatches(mine, tokens, flops)
+
+    def loads(self, examples: Sequence[Example]) -> list[list[Load]]:
+        """The size of each micro-batch that `arrange` gives each rank. None is laid out."""
+        step, groups, *_ = self._assign(examples)
+        return [[Load(*step.count(group)) for group in own] for own in groups]
+
+    def _assign(
+        self, examples: Sequence[Example]
+    ) -> tuple["_Step", list[list[list[int]]], int, float]:
+        """Return the step, each rank's groups of its examples, and the tokens and FLOPs of all."""
         step = _Step(examples, self.cost, self.share_prefixes)
         if step.saving < self.least_saving:
             step = _Step(examples, self.cost, share_prefixes=False)
         groups = self._divide(step)
         sizes, costs = zip(*map(step.measure, groups), strict=True)
-        loads, mine = [0.0] * self.ranks, []
+        loads = [0.0] * self.ranks
+        taken: list[list[list[int]]] = [[] for _ in loads]
         by_cost = sorted(range(len(groups)), key=lambda group: -costs[group])
         # Ranks that wait for each other after every micro-batch get similar ones at a time.
         for at in range(0, len(groups), self.ranks):
             idlest = sorted(range(self.ranks), key=loads.__getitem__)
             for group, taker in zip(by_cost[at : at + self.ranks], idlest, strict=True):
                 loads[taker] += costs[group]
-                if taker == rank:
-                    mine.append(step.micro_batch(groups[group], self.multiple_of))
-        return RankBatches(mine, sum(sizes), sum(costs))
+                taken[taker].append(groups[group])
+        return step, taken, sum(sizes), sum(costs)
 
     def _divide(self, step: "_Step") -> list[list[int]]:
         runs = step.runs(self.capacity)
@@ -145,14 +168,19 @@ class _Step:
 
     def measure(self, members: Sequence[int]) -> tuple[int, float]:
         """Return the tokens and the cost of computing `members` together."""
+        (tokens, pairs, labels), cost = self.count(members), self._cost
+        return tokens, tokens * cost.token + pairs * cost.pair + labels * cost.label
+
+    def count(self, members: Sequence[int]) -> tuple[int, int, int]:
+        """Return the tokens, the pairs of query and key, and the labels of `members` together."""
         tokens = pairs = labels = 0
-        places, cost = sorted(self._places(members)), self._cost
+        places = sorted(self._places(members))
         for place, shared in zip(places, self._shared_in(places).tolist(), strict=True):
             length = self._lengths[place]
             tokens += length - shared
             pairs += (length**2 - shared**2) // 2
             labels += self._labels[place]
-        return tokens, tokens * cost.token + pairs * cost.pair + labels * cost.label
+        return tokens, pairs, labels
 
     def runs(self, limit: float) -> list[range]:
         """Runs of neighbours that share much, each of at most `limit` tokens or one example."""

@@ -34,7 +34,7 @@ class Gemma3(ModelSpec):
     def embedding(self, config: ModelConfig) -> Embedding:
         return Embedding(config, embedding_scale(self.hidden_size, config.dtype))
 
-    def block(self, config: ModelConfig, layer: int) -> nn.Module:
+    def block(self, config: ModelConfig, layer: int) -> TransformerBlock:
         return TransformerBlock(config, layer, NORMS_BEFORE, NORMS_AFTER)
 
     def attention(self, config: ModelConfig, layer: int) -> nn.Module:

@@ -51,7 +51,7 @@ class Gemma4(Gemma3):
     def embedding(self, config: ModelConfig) -> Embedding:
         return EmbeddingForEachLayer(config, self) if self.input_size else super().embedding(config)
 
-    def block(self, config: ModelConfig, layer: int) -> nn.Module:
+    def block(self, config: ModelConfig, layer: int) -> TransformerBlock:
         return Gemma4Block(config, layer, self.input_size)
 
     def attention(self, config: ModelConfig, layer: int) -> nn.Module:
@@ -211,14 +211,16 @@ class Gemma4Block(TransformerBlock):
         dense = self.mlp(normed, batch)
         return self.dense_norm(dense)[0] + self.experts(hidden, batch) if self.experts else dense
 
-    def forward(
+    def mlp_half(
         self, hidden: Tensor, update: Tensor | None, batch: ModelInputs
     ) -> tuple[Tensor, Tensor]:
-        hidden, update = super().forward(hidden, update, batch)
+        hidden, update = super().mlp_half(hidden, update, batch)
         if self.share is not None:
-            hidden, own = hidden + update, self.tp.enter(batch.carried[f"input {self.layer}"])
+            hidden, own = hidden + update, batch.carried[f"input {self.layer}"]
             if self.labels_only and batch.label_rows is not None:
-                own = own.index_select(0, batch.label_rows)
+                own = self.tp.enter(own.index_select(0, batch.label_rows[batch.tile]))
+            else:
+                own = self.tp.enter(own[batch.tile])
             gate = F.gelu(self.input_gate(self.tp.enter(hidden), batch), approximate="tanh")
             gated = gate * own[:, self.share.start : self.share.stop]
             update = self.input_norm(self.input_projection(gated, batch))[0]

@@ -40,7 +40,7 @@ class Granite(ModelSpec):
     def embedding(self, config: ModelConfig) -> Embedding:
         return MultipliedEmbedding(config)
 
-    def block(self, config: ModelConfig, layer: int) -> nn.Module:
+    def block(self, config: ModelConfig, layer: int) -> TransformerBlock:
         return TransformerBlock(config, layer, residual_scale=self.hf_config.residual_multiplier)
 
     def attention(self, config: ModelConfig, layer: int) -> nn.Module:

@@ -12,7 +12,7 @@ from pulse_train.model.spec import ModelSpec
 class Olmo2(ModelSpec):
     model_type = "olmo2"
 
-    def block(self, config: ModelConfig, layer: int) -> nn.Module:
+    def block(self, config: ModelConfig, layer: int) -> TransformerBlock:
         after = "post_attention_layernorm", "post_feedforward_layernorm"
         return TransformerBlock(config, layer, before=None, after=after)
 

@@ -63,6 +63,10 @@ class Attention(nn.Module):
         self.head_dim, self.dropout = self.shape.head_dim, config.attention_dropout
         self.window = spec.windows[layer] if spec.windows else None
         self.heads = local_heads(self.shape.heads, self.shape.kv_heads, config.tp)
+        self.cp, sizes = config.cp, (len(self.heads.query), len(self.heads.kv))
+        ranks = (TensorParallel(rank, config.cp.size) for rank in range(config.cp.size))
+        #: Of this rank's heads, those for which each rank of its context group attends.
+        self._queries, self._kvs, _ = zip(*(local_heads(*sizes, r) for r in ranks), strict=True)
         usual = self.head_dim**-0.5
         self._scale = None if scale is None or scale == usual else scale / usual
         q, *kv = self.projections()
@@ -122,6 +126,10 @@ class Attention(nn.Module):
     ) -> Tensor:
         if (scale := self.query_scale(batch)) is not None:
             q = (q * scale).to(q.dtype)
-        dropout = self.dropout * self.training
+        dropout, cp = self.dropout * self.training, self.cp
+        q, k, v = map(cp.to_heads, (q, k, v), (self._queries, self._kvs, self._kvs))
+        if sinks is not None and cp.size > 1:
+            sinks = sinks[cp.heads(self._queries)].clone()
         with batch.seeded(f"{self.name} {self.tp.rank}") if dropout else nullcontext():
-            return batch.attention_pattern.attend(q, k, v, self.window, dropout, sinks)
+            mixed = batch.attention_pattern.attend(q, k, v, self.window, dropout, sinks)
+        return cp.to_rows(mixed, self._queries)

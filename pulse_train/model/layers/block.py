@@ -38,12 +38,21 @@ class TransformerBlock(nn.Module):
 
         The last block may return only the rows that have a label, `[L, H]`.
         """
+        return self.mlp_half(*self.attention_half(hidden, update, batch), batch)
+
+    def attention_half(
+        self, hidden: Tensor, update: Tensor | None, batch: ModelInputs
+    ) -> tuple[Tensor, Tensor]:
         rows = batch.label_rows if self.labels_only else None
         normed, hidden = _add_and_norm(self.attention_norm, hidden, update)
         update = self.attention(normed, batch, rows)
         update = self._finish(update, self.attention_post_norm, batch, "attention")
-        if rows is not None:
-            hidden = hidden.index_select(0, rows)
+        return hidden if rows is None else hidden.index_select(0, rows), update
+
+    def mlp_half(
+        self, hidden: Tensor, update: Tensor | None, batch: ModelInputs
+    ) -> tuple[Tensor, Tensor]:
+        """All that follows attention. It may be given only the rows in `batch.tile`."""
         normed, hidden = _add_and_norm(self.mlp_norm, hidden, update)
         update = self.feed_forward(normed, hidden, batch)
         return hidden, self._finish(update, self.mlp_post_norm, batch, "mlp")

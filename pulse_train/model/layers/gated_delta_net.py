@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pulse_train.distributed.tensor_parallel import share_of
 from pulse_train.errors import UserError
 from pulse_train.kernels.recurrent.convolution import causal_convolution
 from pulse_train.kernels.recurrent.delta_rule import gated_delta_rule
@@ -34,6 +35,9 @@ class GatedDeltaNet(nn.Module):
         value = Projection.of_heads(f"{name}.in_proj_z", values, self.value_heads, self.value_dim)
         each_head = Projection(name, values, self.value_heads)
         gates = [value, *(each_head._replace(name=f"{name}.in_proj_{letter}") for letter in "ba")]
+        #: Of this rank's key heads, those that each rank of its context group computes.
+        self.cp, ranks = config.cp, config.cp.size
+        self._shares = [share_of(len(self.key_heads), rank, ranks) for rank in range(ranks)]
         self._widths = [len(part.share) for part in (key, key, value)]
         self._gate_widths = [len(part.share) for part in gates]
         qkv = Projection.within(f"{name}.in_proj_qkv", [key, key, value])
@@ -56,13 +60,31 @@ class GatedDeltaNet(nn.Module):
         if not isinstance(segments, Segments):
             raise UserError(ONLY_CAUSAL_MASKS)
         hidden = self.tp.enter(hidden)
-        qkv = causal_convolution(self.qkv(hidden, batch), self.convolution.flatten(1), segments)
-        q, k, v = qkv.split(self._widths, 1)
+        qkv, taps, widths = self._own_channels(self.qkv(hidden, batch))
+        q, k, v = causal_convolution(qkv, taps, segments).split(widths, 1)
         q, k = q.unflatten(1, (-1, self.key_dim)), k.unflatten(1, (-1, self.key_dim))
         gate, strength, step = self.gates(hidden, batch).split(self._gate_widths, 1)
         decay = -self.a_log.float().exp() * F.softplus(step.float() + self.dt_bias)
         v = v.unflatten(1, (-1, self.value_dim))
-        mixed = gated_delta_rule(q, k, v, decay, strength.sigmoid(), segments)
+        decay, strength = self._to_heads(decay), self._to_heads(strength.sigmoid())
+        mixed = gated_delta_rule(q, k, v, decay, strength, segments)
+        mixed = self.cp.to_rows(mixed.unflatten(1, (q.shape[1], -1)), self._shares).flatten(1, 2)
         if rows is not None:
             mixed, gate = mixed.index_select(0, rows), gate.index_select(0, rows)
         return self.out(self.norm(mixed)[0].flatten(1) * F.silu(gate), batch)
+
+    def _own_channels(self, qkv: Tensor) -> tuple[Tensor, Tensor, list[int]]:
+        """All rows of this context rank's channels, their taps, and the widths of q, k and v."""
+        taps = self.convolution.flatten(1)
+        if self.cp.size == 1:
+            return qkv, taps, self._widths
+        parts = list(map(self._to_heads, qkv.split(self._widths, 1)))
+        by_head = (
+            each.unflatten(0, (len(self.key_heads), -1)) for each in taps.split(self._widths)
+        )
+        taps = torch.cat([each[self.cp.heads(self._shares)].flatten(0, 1) for each in by_head])
+        return torch.cat(parts, 1), taps, [part.shape[1] for part in parts]
+
+    def _to_heads(self, values: Tensor) -> Tensor:
+        by_head = values.unflatten(1, (len(self.key_heads), -1))
+        return self.cp.to_heads(by_head, self._shares).flatten(1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pulse_train.kernels.routing import Routing
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.inputs import ModelInputs, Routed
 from pulse_train.model.layers.expert_linear import ExpertLinear
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection
 from pulse_train.model.placement import ExpertStack
@@ -68,13 +68,12 @@ class MixtureOfExperts(nn.Module):
         """Return the fp32 weights and the numbers of each token's experts, both `[T, K]`."""
         probabilities = self.router(hidden, batch).float().softmax(-1)
         weights, choices = probabilities.topk(self.chosen)
-        loads = batch.copies @ torch.zeros_like(probabilities).scatter_(1, choices, 1)
-        batch.expert_loads[self.layer] = loads
-        if self.balances and self.training:
-            loads = batch.step_loads[self.layer] if batch.step_loads else loads
-            loss = self._aux_loss(batch.copies @ probabilities, loads)
-            # A recomputed loss is not kept, or it would keep its block's activations too.
-            batch.aux_losses.setdefault(str(self.layer), loss)
+        # Under sequence parallelism, a tile has the same rows of every rank's share.
+        copies = batch.copies.view(self.tp.size if self.tp.sequence else 1, -1)[:, batch.tile]
+        loads = copies.flatten() @ torch.zeros_like(probabilities).scatter_(1, choices, 1)
+        scores = copies.flatten() @ probabilities if self.balances else None
+        # Recomputed sums are not kept, or they would keep their block's activations too.
+        batch.routed.setdefault(self.layer, {}).setdefault(batch.tile.start, Routed(loads, scores))
         return weights / weights.sum(-1, keepdim=True) if self.normalize else weights, choices
 
     def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, batch: ModelInputs) -> Tensor:
@@ -86,13 +85,3 @@ class MixtureOfExperts(nn.Module):
         routing = Routing(choices, self.count)
         results = self.ep.run(routing.dispatch(hidden), routing.ends, experts)
         return routing.combine(results, weights.to(hidden.dtype))
-
-    def _aux_loss(self, probabilities: Tensor, loads: Tensor) -> Tensor:
-        """The Switch Transformer's loss over the tokens in `loads`. In balance it equals `chosen`.
-
-        `probabilities [E]` is summed over this micro-batch, so the result is its part of the loss.
-        """
-        tokens = (loads.sum() / self.chosen).clamp(min=1)
-        loss = self.count * (loads / tokens) @ (probabilities / tokens)
-        # Every tensor-parallel rank has this loss, and their gradients are summed.
-        return loss.detach() + (loss - loss.detach()) / self.tp.size
