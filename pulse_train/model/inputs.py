@@ -147,12 +147,11 @@ class ModelInputs:
     def angles(self, rotary: RotaryEmbedding) -> tuple[Tensor, Tensor]:
         """The cosines and sines for this batch, computed once for all layers."""
         if rotary not in self._angles:
-            long = None
+            lengths = None
             if rotary.long_after and max(self.full_lengths) > rotary.long_after:
-                beyond = np.greater(self.full_lengths, rotary.long_after)
-                beyond = beyond.repeat([length for length, _ in self.samples])
-                long = to_device(torch.from_numpy(beyond[self.rows]), self.tokens.device)
-            self._angles[rotary] = rotary(self.positions, long)
+                by_token = np.repeat(self.full_lengths, [length for length, _ in self.samples])
+                lengths = to_device(torch.from_numpy(by_token[self.rows]), self.tokens.device)
+            self._angles[rotary] = rotary(self.positions, lengths)
         return self._angles[rotary]
 
     @contextmanager

@@ -184,13 +184,13 @@ class ModelSpec(FilesSpec):
     @property
     def max_length(self) -> int:
         """The longest sequence that the config allows."""
-        limits = [limit := self.hf_config.max_position_embeddings]
+        limits = [self.hf_config.max_position_embeddings]
         # Linear scaling in only some layers is how a model was trained, and extends nothing.
-        scaled = ("linear", "yarn") if len(self._all_rotaries) == 1 else ("yarn",)
-        for rope in (rotary.parameters for rotary in self._all_rotaries):
+        scaled = ("yarn", "dynamic", *["linear"] * (len(self._all_rotaries) == 1))
+        for rotary in self._all_rotaries:
+            rope = rotary.parameters
             if rope["rope_type"] in scaled and rope.get("factor"):
-                original = rope.get("original_max_position_embeddings", limit)
-                limits.append(int(original * rope["factor"]))
+                limits.append(int(rotary.original_length * rope["factor"]))
         return max(limits)
 
     def shares_prefixes(self, seq_length: int) -> bool:

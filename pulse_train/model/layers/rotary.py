@@ -14,7 +14,7 @@ class RotaryEmbedding:
         self._hf_config, self._head_dim, self._layer_type = hf_config, head_dim, layer_type
         rope = hf_config.rope_parameters
         self.parameters: dict[str, Any] = rope[layer_type] if layer_type else rope
-        #: LongRoPE and dynamic scaling have other frequencies for a sample that is longer than this.
+        #: LongRoPE and dynamic scaling have other frequencies for a sample longer than this.
         self.long_after: int | None = None
         if self.parameters.get("rope_type") in ("longrope", "dynamic"):
             self.long_after = self.original_length
@@ -37,8 +37,7 @@ class RotaryEmbedding:
         frequencies, amplitude = self._table(positions.device, False)
         if lengths is not None and self.long_after:
             lengths = lengths[:, None, None]
-            long = lengths if lengths.dtype == torch.bool else lengths > self.long_after
-            frequencies = torch.where(long, self._long(lengths), frequencies)
+            frequencies = torch.where(lengths > self.long_after, self._long(lengths), frequencies)
         angles = positions[:, None, None].float() * frequencies
         return angles.cos() * amplitude, angles.sin() * amplitude
 
