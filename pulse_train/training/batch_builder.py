@@ -177,6 +177,7 @@ class BatchBuilder:
         total, losses, metrics, counts = loss.reduce(batch, output)
         sources = [example.samples[0].source for example in batch.examples]
         sums.add_losses(sources, losses, list(map(loss.count, batch.examples)))
+        sums.by_example.append((batch.examples, losses))
         for name, value in metrics.items():
             sums.add(name, value, counts.get(name, len(batch.examples)))
         if (aux_loss := model.aux_loss(inputs)) is None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pulse_train.checkpoint.progress import Progress
+from pulse_train.data.dataset.example import Example
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.kernels.segments import to_device
 from pulse_train.results import Score
@@ -35,6 +36,8 @@ class MetricSums:
         self.counts = self.table[:, -1]
         #: Set this to have the step report how evenly its tokens are spread over the experts.
         self.expert_loads: ExpertLoads | None = None
+        #: The examples of each micro-batch that this rank has run, with their losses `[E]`.
+        self.by_example: list[tuple[Sequence[Example], Tensor]] = []
 
     def add_losses(self, sources: list[int], losses: Tensor, counts: list[float]) -> None:
         """Add the `losses [E]` of some examples, each to its source."""

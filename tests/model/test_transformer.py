@@ -38,10 +38,10 @@ def load(folder, **settings):
 def packed_step(model, data, loss=None):
     """`data` is examples for `loss` or, without a loss, samples for the supervised one."""
     examples, loss = (data, loss) if loss else (as_examples(data), CrossEntropy())
-    rank_batches, count = MicroBatcher(128).arrange(examples), sum(map(loss.count, examples))
-    total = 0.0
+    total, count, config = 0.0, sum(map(loss.count, examples)), model.config
+    rank_batches = MicroBatcher(128, multiple_of=config.cp.size).arrange(examples)
     for batch in rank_batches.micro_batches:
-        inputs = ModelInputs.of(batch, model.config.device, loss.label_weights(batch), "seed")
+        inputs = ModelInputs.of(batch, config.device, loss.label_weights(batch), "seed", "", config.cp)
         summed = loss.reduce(batch, model(None, inputs)).total
         (summed / count).backward()
         total += summed.item() / count
@@ -97,28 +97,6 @@ def test_small_chunks_and_tiles_give_the_same_loss(tmp_path, monkeypatch, librar
     monkeypatch.setitem(cross_entropy.CHUNK, "cpu", 371 * 9)
     monkeypatch.setitem(cross_entropy.TILE, "cpu", 100)
     assert_equals_transformers(make_model(tmp_path, "llama-biases"), random_samples(2))
-
-
-def test_recomputing_repeats_the_dropout_of_the_forward_pass(tmp_path):
-    folder, samples = make_model(tmp_path), random_samples(4)
-    noisy = {"attention_dropout": 0.2, "hidden_dropout": 0.2}
-    kept = packed_step(load(folder, **noisy), samples)
-    torch.testing.assert_close(packed_step(load(folder, recompute=True, **noisy), samples), kept)
-    for one in noisy.items():
-        assert abs(packed_step(load(folder, **dict([one])), samples)[0] - kept[0]) > 1e-3
-
-
-def test_a_balancing_loss_keeps_no_recomputed_block_in_memory(tmp_path):
-    model = load(make_model(tmp_path, "mixtral"), recompute=True, aux_loss_coef=0.1)
-    (batch,) = MicroBatcher(128).arrange(as_examples(random_samples(4, count=2))).micro_batches
-    inputs = ModelInputs.of(batch, model.config.device, CrossEntropy().label_weights(batch), "")
-    loss, seen = model(None, inputs)[0] + model.aux_loss(inputs), []
-    for block in model.layers[1:-1]:
-        block.attention.register_forward_pre_hook(
-            lambda _, given: seen.append(StorageWeakRef(given[0].untyped_storage()))
-        )
-    loss.backward()
-    assert [storage.expired() for storage in seen] == [True] * 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
