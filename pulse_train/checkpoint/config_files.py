@@ -5,6 +5,7 @@ import sys
 from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.checkpoint.model_card import CARD, card_head, card_of, data_sets
@@ -17,6 +18,7 @@ from pulse_train.checkpoint.portable import (
 )
 from pulse_train.data.templates.base import Template
 from pulse_train.data.tokenization.tokenizer import SENTENCEPIECE, Tokenizer, sentencepiece_pieces
+from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import TensorSpec, tensor_specs
 from pulse_train.printing import show
 from pulse_train.weights import adapter_folder
@@ -37,6 +39,9 @@ def config_files_of(source: ModelSource, template: Template | None) -> dict[str,
         pretrained.chat_template = template.exported
         stops = list(dict.fromkeys([*stops, *template.stop_ids]))
     generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+    if source.rope_settings:
+        # Pipelines and trainers cut their inputs to this length.
+        pretrained.model_max_length = spec.max_length
     # With this mark, transformers would build the settings from config.json instead.
     generation.pop("_from_model_config", None)
     files = _source_files(source.tokenizer)
@@ -48,7 +53,7 @@ def config_files_of(source: ModelSource, template: Template | None) -> dict[str,
         pretrained.save_pretrained(scratch)
         paths = [path for path in Path(scratch).rglob("*") if path.is_file()]
         files |= {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
-    files[_CONFIG] = as_json(with_rope(spec.config_json, spec.hf_config.rope_parameters))
+    files[_CONFIG] = as_json(_portable_config(spec))
     files[_GENERATION] = as_json(generation)
     files[CARD] = card_head(
         source.folder, adapter=False, load=getattr(source.options, "load", None)
@@ -67,6 +72,10 @@ def exported_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     formats = data_sets(checkpoint).get("train", {}).get("shapes", {}).keys()
     only_text = bool(formats) and formats <= {"text", "pre-encoded"}
     return with_portable_tokenizer(files, dialogues=bool(identity["template"]) and not only_text)
+
+
+def _portable_config(spec: ModelSpec) -> dict[str, Any]:
+    return with_rope(spec.config_json, spec.hf_config.rope_parameters)
 
 
 def _source_files(tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -102,10 +111,17 @@ def adapter_files(source: ModelSource) -> dict[str, bytes]:
         "double_quant": quantization.double if quantization else True,
         "base_fingerprint": source.fingerprint(),
     }
-    return {
+    files = {}
+    if source.rope_settings:
+        # The version keeps an earlier release from running the adapter without these settings.
+        note |= {"version": 2, "rope_settings": source.rope_settings}
+        stored = source.base.stored_quantization
+        whole = _portable_config(source.base) | ({"quantization_config": stored} if stored else {})
+        files[adapter_folder.BASE_CONFIG] = as_json(whole)
+    return files | {
         adapter_folder.CONFIG: as_json(config),
         adapter_folder.NOTE: as_json(note),
-        CARD: card_head(base, adapter=True, towers=source.spec.has_towers),
+        CARD: card_head(base, adapter=True, towers=source.spec.has_towers, own_rope=bool(files)),
     }
 
 

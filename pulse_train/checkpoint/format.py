@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import torch
@@ -38,6 +39,9 @@ CONFIG_FILES = "model-files"
 #: The file of the tensors that are no part of the language model, such as a vision tower's.
 PASSED_THROUGH = "passed-through.safetensors"
 
+#: What a rank saves of a tensor: the kind of state, the rectangle, and its values.
+Piece = tuple[str, TensorSlice, Tensor]
+
 
 class DamagedCheckpoint(Exception):
     """A checkpoint's files are missing or do not match their checksums."""
@@ -45,13 +49,14 @@ class DamagedCheckpoint(Exception):
 
 def write_checkpoint(
     folder: Path,
-    tensors: Iterable[tuple[str, TensorSlice, Tensor]],
+    tensors: Iterable[Piece],
     state: dict[str, Any],
     config_files: Mapping[str, bytes],
     world: World,
     passed_through: Sequence[LazyTensor] = (),
+    cancelled: Event | None = None,
 ) -> None:
-    """Write `folder` atomically. All ranks call this, each with its `(kind, part, values)`."""
+    """Write `folder` atomically. All ranks call this, each with its own `tensors`."""
     draft = folder.with_name(f"{folder.name}.partial")
     name = f"rank-{world.rank:05d}.safetensors"
     entries, pieces, files = [], [], {}
@@ -59,6 +64,13 @@ def write_checkpoint(
         key = f"{kind}/{part.name}/{','.join(f'{axis.start}:{axis.stop}' for axis in part.box)}"
         entries.append(LazyTensor(key, tuple(values.shape), torch.float32, values.detach))
         pieces.append((key, part.shape))
+
+    def chunks_of(entries: list[LazyTensor]) -> Iterator[Any]:
+        for chunk in safetensors_chunks(entries):
+            if cancelled and cancelled.is_set():
+                raise TrainingError(f"The run was interrupted before {folder} was written.")
+            yield chunk
+            del chunk  # Free it before the next one is loaded.
 
     @contextmanager
     def together() -> Iterator[None]:
@@ -90,9 +102,9 @@ def write_checkpoint(
                 path = f"{CONFIG_FILES}/{companion}"
                 files[path] = write_file(draft / path, [content])
     with together():
-        files[name] = write_file(draft / name, safetensors_chunks(entries))
+        files[name] = write_file(draft / name, chunks_of(entries))
         if passed_through and world.rank == 0:
-            chunks = safetensors_chunks(list(passed_through))
+            chunks = chunks_of(list(passed_through))
             files[PASSED_THROUGH] = write_file(draft / PASSED_THROUGH, chunks)
     written = world.gather((name, files, pieces))
     with together():

@@ -57,7 +57,7 @@ def set_aside_after(run: Path, iteration: int) -> None:
             folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
     for draft in run.glob("checkpoints/iter_*.partial"):
         if _NAME.fullmatch(draft.stem):
-            shutil.rmtree(draft)
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def prune(run: Path, limit: int, best: int | None) -> None:
@@ -65,7 +65,9 @@ def prune(run: Path, limit: int, best: int | None) -> None:
     for folder in checkpoints_in(run)[:-limit]:
         if int(folder.name[5:]) != best and _holds_only_a_checkpoint(folder):
             # Renamed first: a kill must not leave half a checkpoint under a good name.
-            shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.partial")))
+            doomed = folder.rename(folder.with_name(f"{folder.name}.partial"))
+            # On NFS, a file that `eval` or `chat` has open keeps its folder from being removed.
+            shutil.rmtree(doomed, ignore_errors=True)
 
 
 def _holds_only_a_checkpoint(folder: Path) -> bool:

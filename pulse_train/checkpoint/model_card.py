@@ -12,6 +12,7 @@ import yaml
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.options import flag
+from pulse_train.config.rope import ROPE_FIELDS
 from pulse_train.hub import ModelFolder
 
 CARD = "README.md"
@@ -25,7 +26,7 @@ _SETTINGS = (
     *("optimizer", "lr", "min_lr", "lr_decay_style", "lr_decay_iters", "lr_warmup_iters"),
     *("lr_warmup_fraction", "adam_beta1", "adam_beta2", "adam_eps", "weight_decay", "clip_grad"),
     *("attention_dropout", "hidden_dropout", "bpe_dropout", "neftune_noise_alpha"),
-    *("router_aux_loss_coef", "router_aux_loss_scope"),
+    *("router_aux_loss_coef", "router_aux_loss_scope", *ROPE_FIELDS),
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"),
     *("modules_to_save", "quantize", "objective", "reference_model", *ObjectiveOptions.LOSS_FIELDS),
 )
@@ -54,10 +55,25 @@ base = AutoModelForImageTextToText.from_pretrained(
     config.base_model_name_or_path, revision=config.revision
 )
 model = PeftModel.from_pretrained(base, folder)"""
+_LOADING_WITH_ROPE = """\
+from peft import PeftConfig, PeftModel
+from transformers import AutoConfig, {auto}, GenerationConfig
+
+config = PeftConfig.from_pretrained(folder)
+# The adapter was trained with other RoPE settings than the base's own, which peft would use.
+extended = AutoConfig.from_pretrained(folder, subfolder="base")
+base = {auto}.from_pretrained(
+    config.base_model_name_or_path, revision=config.revision, config=extended
+)
+model = PeftModel.from_pretrained(base, folder)"""
 
 
 def card_head(
-    base: ModelFolder | None, adapter: bool, load: str | None = None, towers: bool = False
+    base: ModelFolder | None,
+    adapter: bool,
+    load: str | None = None,
+    towers: bool = False,
+    own_rope: bool = False,
 ) -> bytes:
     """Return the card's metadata and its first lines. `load` is the value of `--load`."""
     metadata: dict[str, Any] = {
@@ -73,7 +89,11 @@ def card_head(
             origin += f" at commit {_code(base.commit)}"
     kind = "LoRA adapter" if adapter else "model"
     text = f"---\n{yaml.safe_dump(metadata)}---\n\n# Model card\n\n"
-    usage = _PEFT_USAGE.format(_LOADING_WITH_TOWERS if towers else _LOADING)
+    loading = _LOADING_WITH_TOWERS if towers else _LOADING
+    if own_rope:
+        auto = "AutoModelForImageTextToText" if towers else "AutoModelForCausalLM"
+        loading = _LOADING_WITH_ROPE.format(auto=auto)
+    usage = _PEFT_USAGE.format(loading)
     return f"{text}This {kind} was trained from {origin}.\n{usage * adapter}".encode()
 
 

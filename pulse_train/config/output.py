@@ -16,6 +16,9 @@ class CheckpointOptions(Options):
     save_total_limit: int | None = option(
         None, "keep only this many of the newest checkpoints, and the best", minimum=1
     )
+    async_save: bool = option(
+        True, "wait for each checkpoint, and keep no copy of the state in host memory"
+    )
     load: str | None = option(
         None, "a run directory or checkpoint to go on from, unless --save has its own", "DIR"
     )

@@ -69,16 +69,23 @@ def seq_length_of(spec: ModelSpec, asked: int | None) -> int:
         return min(DEFAULT_SEQ_LENGTH, _original_length(spec) if kind == "dynamic" else limit)
     if asked <= limit:
         return asked
-    remedy = f"a --rotary-base above its {_rope_of(spec)['rope_theta']:.0f}"
-    if kinds := _scalings_of(spec):
-        kind = kind if kind in kinds else kinds[0]
-        factor = math.ceil(asked / _length_per_factor(spec, kind))
-        remedy = f"--rope-scaling {kind} --rope-scaling-factor {factor}"
-        remedy += "" if _scaling_of(spec) else ", or with a larger --rotary-base"
     raise UserError(
         f"--seq-length {asked} is beyond the model's {limit} positions. Lower it, or extend the "
-        f"context with {remedy}."
+        f"context with {flags_to_reach(spec, asked)}"
+        + (", or with a larger --rotary-base." if _scalings_of(spec) and not kind else ".")
     )
+
+
+def flags_to_reach(spec: ModelSpec, length: int, kind: str | None = None) -> str:
+    """The flags that give the model `length` positions, with the scaling `kind` if it can."""
+    if length <= spec.max_length:
+        return ""
+    if not (kinds := _scalings_of(spec)):
+        ratio = math.ceil(length / spec.max_length)
+        return f"--rotary-base {ratio * _rope_of(spec)['rope_theta']:.0f}"
+    kind = next(each for each in (kind, _scaling_of(spec), *kinds) if each and each in kinds)
+    factor = math.ceil(length / _length_per_factor(spec, kind))
+    return f"--rope-scaling {kind} --rope-scaling-factor {factor}"
 
 
 def describe_change(before: ModelSpec, after: ModelSpec) -> str:
@@ -128,7 +135,7 @@ def _original_length(spec: ModelSpec) -> int:
 
 
 def _length_per_factor(spec: ModelSpec, kind: str) -> float:
-    """A published model may have more or fewer positions than its factor gives. That ratio stays."""
+    """A published model may have other positions than its factor gives. Their ratio stays."""
     if kind == _scaling_of(spec):
         return spec.max_length / _factor_of(spec)
     return _original_length(spec)

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.checkpoint.manager import checkpoints_in, newest_intact
 from pulse_train.checkpoint.reference_file import ReferenceFile
+from pulse_train.config.rope import ROPE_FIELDS
 from pulse_train.config.runs import RunOptions
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.example import Example
@@ -42,7 +43,10 @@ Wanted = Sequence[tuple[Corpus, Sequence[int]]]
 def named_reference(name: str, policy: ModelSource, world: World) -> Reference:
     """Open `--reference-model`, and check that it fits."""
     try:
-        options = RunOptions(model=name)
+        # It runs in the model that is trained, and so with that model's rope flags.
+        rope = {key: getattr(policy.options, key) for key in ROPE_FIELDS}
+        length = policy.spec.max_length if policy.rope_settings else None
+        options = RunOptions(model=name, seq_length=length, **rope)
         folders = shared_folders(options, world)
         with world.together():
             other = resolve_model(options, folders)

@@ -12,6 +12,7 @@ from pulse_train.config.options import flag
 from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.world import World
 from pulse_train.errors import UserError
+from pulse_train.model.rope_scaling import rope_flags
 from pulse_train.weights.megatron_files import is_megatron, step_folder
 from pulse_train.weights.model_source import ModelSource
 
@@ -83,8 +84,13 @@ def find_start(
     checkpoint = newest_intact(own or given, world)
     _check_model(checkpoint, identity, shapes, same_origin=bool(own))
     if config.finetune and not own:
-        return StartingPoint(
-            checkpoint=checkpoint, notes=[f"Taking the weights of {checkpoint.folder}."]
+        notes = [f"Taking the weights of {checkpoint.folder}."]
+        if change := _change_of_rope_flags(config, checkpoint, identity):
+            notes.append(f"They were trained {change}.")
+        return StartingPoint(checkpoint=checkpoint, notes=notes)
+    if change := _change_of_rope_flags(config, checkpoint, identity):
+        raise UserError(
+            f"{checkpoint.folder} was trained {change}. Undo that, or --finetune into a new --save."
         )
     for key, value in checkpoint.manifest["identity"]["settings"].items():
         if value != (now := identity["settings"].get(key)):
@@ -98,9 +104,9 @@ def find_start(
             f"{checkpoint.folder} was trained with --objective {objective}, and this run has "
             f"--objective {identity['objective']}. Undo that, or --finetune into a new --save."
         )
-    progress = Progress(**checkpoint.manifest["progress"])
+    progress = Progress.from_manifest(checkpoint.manifest)
     if not own:
-        progress.best = progress.best_loss = None
+        progress.forget_best()
     notes = [f"Resuming after step {progress.iteration} from {checkpoint.folder}."]
     notes += _accept_changes(config, checkpoint, identity, progress)
     return StartingPoint(progress, checkpoint, bool(own) or config.load_optim, bool(own), notes)
@@ -122,7 +128,8 @@ def forget_other_scores(
         old.get(name) == getattr(config, name) for name in flags
     ):
         return []
-    progress.best = progress.best_loss = progress.validation_loss = None
+    progress.forget_best()
+    progress.validation_loss = None
     return ["The validation has changed, so the search for the best step starts afresh."]
 
 
@@ -153,6 +160,24 @@ def _check_model(
                 f"{checkpoint.folder} was trained with {flag(name)} {value}, not "
                 f"{identity['adapter'][name]}. Give that run's flags, or a new --save."
             )
+
+
+def _change_of_rope_flags(
+    config: TrainConfig, checkpoint: Checkpoint, identity: dict[str, Any]
+) -> str | None:
+    """Name the flags, if it is because of them that the rotary embedding is another."""
+    manifest = checkpoint.manifest
+    before, now = (each["settings"] for each in (manifest["identity"], identity))
+    if before.get("rope_parameters") == now.get("rope_parameters"):
+        return None
+    configs = manifest["config"], vars(config)
+    old, new = map(rope_flags, configs)
+    if old == new and config.rope_scaling and not config.rope_scaling_factor:
+        old, new = (f"{old} for --seq-length {each['seq_length']}" for each in configs)
+    if old == new:
+        return None
+    was = f"with {old}" if old else f"without {new}"
+    return f"{was}, and this run has {new or 'no such flag'}" if old else was
 
 
 def _accept_changes(

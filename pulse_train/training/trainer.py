@@ -2,33 +2,31 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Event
 from typing import Any
 
 from torch import nn
 
 from pulse_train.checkpoint import manager
-from pulse_train.checkpoint.config_files import (
-    adapter_files,
-    config_files_of,
-    frozen_tables_to_save,
-)
-from pulse_train.checkpoint.export import export_checkpoint, export_form, passed_through
-from pulse_train.checkpoint.format import Checkpoint, write_checkpoint
+from pulse_train.checkpoint.background import BackgroundWriter
+from pulse_train.checkpoint.export import export_checkpoint
+from pulse_train.checkpoint.format import Checkpoint, Piece, write_checkpoint
 from pulse_train.data.templates.base import Template
 from pulse_train.distributed.device import keep_freed_memory
-from pulse_train.distributed.world import explaining_lost_contact
+from pulse_train.distributed.world import World, explaining_lost_contact
 from pulse_train.engine.engine import STATE_KINDS, Engine
+from pulse_train.errors import TrainingError
 from pulse_train.launch.environment import command_process
 from pulse_train.model.placement import WeightSource
-from pulse_train.model.roles import ParameterRole
 from pulse_train.model.tensors import tensor_specs
 from pulse_train.reporting.run_directory import RunDirectory, record_failure
+from pulse_train.training.checkpoint_contents import CheckpointContents
 from pulse_train.training.downloads import once_per_host
 from pulse_train.training.foreign_files import refuse_foreign_files
 from pulse_train.training.frozen_tokens import frozen_token_warnings
@@ -79,14 +77,7 @@ class Trainer:
         source, tensors = setup.model_source, tensor_specs(setup.model_config).values()
         once_per_host(self.world, source.download)
         self.directory.hub_commits = source.folders.commits
-        self._frozen_tables = frozen_tables_to_save(source)
-        constants = [t for t in tensors if t.role is ParameterRole.CONSTANT and not source.lora]
-        saved = [
-            *(tensor for tensor in tensors if tensor.trained),
-            *self._frozen_tables,
-            *constants,
-        ]
-        self._shapes = {tensor.name: tensor.shape for tensor in saved}
+        self._contents = CheckpointContents(setup, template)
         total = sum(math.prod(tensor.shape) for tensor in tensors)
         trainable = sum(math.prod(tensor.shape) for tensor in tensors if tensor.trained)
         with self.world.together():
@@ -106,16 +97,16 @@ class Trainer:
         self.world.print(f"parameters: {trainable:,} trainable of {total:,}")
         self.world.print(*warnings, file=sys.stderr)
         save = path if self._keeps else None
-        self._start = find_start(self.config, save, self.identity, self._shapes, self.world)
+        self._start = find_start(
+            self.config, save, self.identity, self._contents.shapes, self.world
+        )
         self.progress, start = self._start.progress, self._start
         #: The manifest of the checkpoint whose run this one continues, if there is one.
         resumes = start.checkpoint and (start.own or not self.config.finetune)
         self.resumed_manifest = start.checkpoint.manifest if start.checkpoint and resumes else None
         self._saved = self.progress.iteration if self._start.own else None
-        self._template = template
-        # The model holds these in the run's precision, which may be less than that of the files.
-        origin = start.checkpoint.tensors() if start.checkpoint else source.weights
-        self._constants = {t.name: (t.whole, origin.read(t.whole)) for t in constants}
+        self._contents.start_from(start.checkpoint)
+        self._writer: BackgroundWriter | None = None
 
     def start(
         self, model: nn.Module, total: int | None = None, validation: str | None = None
@@ -134,7 +125,13 @@ class Trainer:
         else:
             self.identity["validation"] = validation
             notes += forget_other_scores(start, self.config, validation)
-        self._idle = idle
+        if start.own and self.progress.out_of_patience(self.config.early_stopping_patience):
+            idle = True
+            notes = [
+                f"This run has stopped early, after {self.progress.iteration} steps. To train "
+                "more, raise --early-stopping-patience; to try other flags, choose a new --save."
+            ]
+        self._idle, self._total = idle, total
         self.world.print(*notes)
         self.engine = engine = Engine(model, self.config, setup.settings, setup.mesh)
         self.load_weights()
@@ -166,52 +163,84 @@ class Trainer:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        yield
+        """Allow saves in the background within this block. It ends only when they have."""
+        if not (self._keeps and self.config.async_save) or self._idle:
+            yield
+            return
+        with self.world.together():
+            # The writer's thread must not use the tokenizer, and no save should wait for it.
+            _ = self._contents.config_files
+        self._writer = writer = BackgroundWriter(self.world)
+        try:
+            yield
+            writer.wait()
+        except BaseException as error:
+            # A second Ctrl-C asks to stop without saving.
+            earlier = writer.close(cancel=isinstance(error, KeyboardInterrupt))
+            if isinstance(earlier, TrainingError) and isinstance(error, TrainingError):
+                raise earlier from None
+            raise
+        else:
+            writer.close()
+        finally:
+            self._writer = None
 
     def after_step(self) -> None:
-        pass
+        """Raise the error of a write that has failed, and get ready if the next step is saved."""
+        if self._writer is None:
+            return
+        self._writer.poll()
+        coming, interval = self.progress.iteration + 1, self.config.save_interval
+        if interval and coming % interval == 0 and coming != self._total:
+            self._writer.reserve(partial(self._contents.live, self.engine))
 
     def save(self, background: bool = False) -> None:
-        """Write a checkpoint of this iteration, unless there is one."""
-        progress, path, source = self.progress, self.directory.path, self.setup.model_source
+        """Write a checkpoint of this iteration, unless there is one.
+
+        It is on disk when this returns. In the `background`, its state may only have been copied.
+        """
+        self._wait_for_write()
+        progress = self.progress
         if not self._keeps or self._saved == progress.iteration:
             return
         if progress.improved:
             progress.best, progress.best_loss = progress.iteration, progress.validation_loss
-        with self.world.together():
-            if self.world.rank == 0:
-                self.directory.sync()
         state = {
-            "progress": asdict(progress),
+            **progress.manifest_entries(),
             "optimizer": self.engine.state(),
             "identity": self.identity,
             "config": asdict(self.config),
-            "source": source.folders.record(),
-            "tied": source.spec.tied,
-            "export_dtypes": {name: self._export_dtype(name) for name in self._shapes},
-            **self._export_form,
+            **self._contents.description(progress.iteration),
         }
-        tensors = [(kind, *piece) for kind in STATE_KINDS for piece in self.engine.owned(kind)]
-        if source.lora is None:
-            tensors += [
-                ("weight", *piece)
-                for piece in self.engine.owned_frozen()
-                if piece[0].name not in self._constants
-            ]
-        if self.world.rank == 0:
-            parts = [table.whole for table in self._frozen_tables]
-            tensors += [("weight", part, source.weights.read(part)) for part in parts]
-            tensors += [("weight", *piece) for piece in self._constants.values()]
-        folder = manager.folder_for(path, progress.iteration)
-        copies = [] if source.lora else passed_through(source)
-        write_checkpoint(folder, tensors, state, self._config_files, self.world, copies)
+        pieces, write = self._contents.live(self.engine), partial(self._write, state)
+        if background and self._writer:
+            self._writer.start(pieces, write)
+        else:
+            write(pieces, self.world, None)
         self._saved = progress.iteration
-        with self.world.together():
-            if self.world.rank == 0 and self.config.save_total_limit:
-                manager.prune(path, self.config.save_total_limit, progress.best)
+
+    def _write(
+        self, state: dict[str, Any], pieces: Sequence[Piece], world: World, cancelled: Event | None
+    ) -> None:
+        """This may run in a thread beside later steps, so it reads nothing that they change."""
+        contents, path, progress = self._contents, self.directory.path, state["progress"]
+        with world.together():
+            if world.rank == 0:
+                self.directory.sync()
+        folder = manager.folder_for(path, progress["iteration"])
+        tensors, copies = [*pieces, *contents.unchanging()], contents.passed_through()
+        write_checkpoint(folder, tensors, state, contents.config_files, world, copies, cancelled)
+        with world.together():
+            if world.rank == 0 and self.config.save_total_limit:
+                manager.prune(path, self.config.save_total_limit, progress["best"])
+
+    def _wait_for_write(self) -> None:
+        if self._writer:
+            self._writer.wait()
 
     def load_final_weights(self) -> int:
         """Go back to the best checkpoint if the flags ask for it. Return the weights' step."""
+        self._wait_for_write()
         progress, wants_best = self.progress, self._keeps and self.config.load_best_model_at_end
         best = progress.best if wants_best and not progress.improved else None
         if best and best != progress.iteration:
@@ -223,6 +252,7 @@ class Trainer:
         """Write `model/` from the checkpoint of `iteration`."""
         if not self._keeps:
             return None
+        self._wait_for_write()
         path = self.directory.path
         with self.world.together():
             if self.world.rank == 0:
@@ -246,29 +276,3 @@ class Trainer:
             files = export_checkpoint(checkpoint, output, dtype, earlier.get("files"))
             self.directory.record["export"] = wanted | {"files": files}
             self.directory.write_record()
-
-    @cached_property
-    def _export_form(self) -> dict[str, Any]:
-        return export_form(self.setup.model_source, self._shapes)
-
-    @cached_property
-    def _config_files(self) -> dict[str, bytes]:
-        source = self.setup.model_source
-        if self.world.rank:
-            return {}
-        files = config_files_of(source, self._template)
-        if source.lora:
-            # With a config.json, transformers would take the folder for a whole model.
-            del files["config.json"]
-            files |= adapter_files(source)
-        return files
-
-    def _export_dtype(self, name: str) -> str:
-        """Trained weights keep the precision in which they were validated, others their own."""
-        stored = self.setup.model_source.stored_as(name)
-        untouched = not self.progress.iteration and self._start.checkpoint is None
-        return (
-            stored
-            if untouched or stored == "fp32" or name in self._constants
-            else self.config.precision
-        )

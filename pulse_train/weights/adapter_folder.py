@@ -23,8 +23,10 @@ from pulse_train.weights.files import FileWeights
 from pulse_train.weights.names import published_names
 
 CONFIG = "adapter_config.json"
-#: Our own note in an adapter's folder: how the base was quantized in training.
+#: Our own note in an adapter's folder: the base's quantization and rope settings in training.
 NOTE = "pulse_train.json"
+#: The base's config with those rope settings, for users of peft.
+BASE_CONFIG = "base/config.json"
 PREFIX = "base_model.model."
 #: What PEFT's wrappers add to the name of a module's own weight.
 _WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.weight$)")
@@ -207,6 +209,8 @@ def read_adapter(source: ModelFolder) -> AdapterFolder:
             f"target_modules asks for ({key.partition('.lora_')[0]}). {MERGE_FIRST}"
         )
     note = source.optional_json(NOTE)
-    if note.get("version", 1) > 1:
+    if note.get("version", 1) > 2:
         raise UserError(f"{folder / NOTE} was written by a newer pulse-train. Upgrade to read it.")
+    if not isinstance(note.get("rope_settings", {}), dict):
+        raise UserError(f"{folder / NOTE}: rope_settings must be a mapping. Restore the original.")
     return AdapterFolder(source, config, note, weights)

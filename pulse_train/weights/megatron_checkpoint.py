@@ -78,7 +78,7 @@ class MegatronCheckpoint:
             **self._constants(),
         }
 
-    def weights(self, spec: ModelSpec) -> MegatronWeights:
+    def weights(self, spec: ModelSpec, rope_by_flags: bool = False) -> MegatronWeights:
         """The weights of the model `spec`. The rows that pad the vocabulary are left out."""
         args, place = self._args, str(self.folder)
         if not spec.fits_megatron:
@@ -104,7 +104,7 @@ class MegatronCheckpoint:
         files = weight_files(self.folder, args.get("tensor_model_parallel_size", 1))
         weights = MegatronWeights(files, spec, self._qkv_order != "thirds", place)
         if process_info().rank == 0:
-            for warning in self._warnings(spec):
+            for warning in self._warnings(spec, rope_by_flags):
                 show(f"WARNING: {warning}", file=sys.stderr)
         return weights
 
@@ -114,7 +114,7 @@ class MegatronCheckpoint:
             "rope_theta": float(self._args.get("rope_theta", 10000)),
         }
 
-    def _warnings(self, spec: ModelSpec) -> list[str]:
+    def _warnings(self, spec: ModelSpec, rope_by_flags: bool) -> list[str]:
         # A model that was converted from Hugging Face often has Megatron's defaults here in place
         # of its own values. So the config wins, and a difference is no error.
         used = spec.hf_config.rope_parameters | {"rms_norm_eps": spec.hf_config.rms_norm_eps}
@@ -123,7 +123,7 @@ class MegatronCheckpoint:
             f"{self.folder} has {key} = {value}, but the {used[key]} of --model is used. To take "
             "the checkpoint's value, give --tokenizer in place of --model."
             for key, value in recorded.items()
-            if used[key] != value
+            if used[key] != value and not (rope_by_flags and key.startswith("rope"))
         ]
         # That argument came with the change. The changed code cannot run grouped heads.
         changed = "ds_sequence_parallel_fpdt" in self._args and spec.num_heads == spec.num_kv_heads

@@ -52,10 +52,13 @@ def check_shape(options: ShapeOptions, spec: ModelSpec, place: str) -> None:
     for key, (typed, value) in _asked_of(options, spec).items():
         actual = getattr(spec.hf_config, key, value)
         # Megatron's scripts often set the positions to the sequence length.
-        if value > actual if key == "max_position_embeddings" else value != actual:
+        if value > spec.max_length if key == "max_position_embeddings" else value != actual:
+            remedy = "add --from-scratch for a new model of that spec"
+            if key == "max_position_embeddings":
+                remedy = "extend the context with --rope-scaling or --rotary-base"
             raise UserError(
                 f"{typed} contradicts {key} = {actual} in the config of {place}. "
-                "Leave the flag out, or add --from-scratch for a new model of that spec."
+                f"Leave the flag out, or {remedy}."
             )
 
 

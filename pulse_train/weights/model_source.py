@@ -15,12 +15,18 @@ from pulse_train.hub import ModelFolder
 from pulse_train.model.config import DTYPES, LoraConfig, ModelConfig
 from pulse_train.model.placement import WeightSource
 from pulse_train.model.registry import read_spec, spec_of
-from pulse_train.model.rope_scaling import seq_length_of
+from pulse_train.model.rope_scaling import (
+    describe_change,
+    rope_flags,
+    rope_settings,
+    seq_length_of,
+    with_rope_settings,
+)
 from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import tensor_specs
 from pulse_train.peft.lora import new_lora, table_modules
 from pulse_train.peft.quantization import Quantization
-from pulse_train.weights.adapter_folder import AdapterFolder, read_adapter
+from pulse_train.weights.adapter_folder import NOTE, AdapterFolder, read_adapter
 from pulse_train.weights.adapter_weights import AdapterWeights, MergedWeights
 from pulse_train.weights.expanded import check_scheme
 from pulse_train.weights.files import FileWeights
@@ -51,6 +57,8 @@ class ModelSource:
     lora: LoraConfig | None = None
     quantization: Quantization | None = None
     folders: Folders = field(default_factory=Folders)
+    #: The settings in which the rope flags, or an adapter, make `base` differ from the folder's.
+    rope_settings: dict[str, Any] = field(default_factory=dict)
     #: If this is set, it is read in place of the folder's weights.
     checkpoint_weights: WeightSource | None = None
 
@@ -108,7 +116,7 @@ def resolve_model(options: RunOptions, folders: Folders | None = None) -> ModelS
     if megatron := checkpoint_to_load(options):
         # Its weights take the place of the folder's, which are then never read or downloaded.
         stored = source.base if source.vocabulary_change else source.spec
-        source.folder, source.files = None, megatron.weights(stored)
+        source.folder, source.files = None, megatron.weights(stored, bool(source.rope_settings))
     _add_adapter(source, adapter, options if isinstance(options, LoraOptions) else LoraOptions())
     note = adapter.note if adapter else {}
     if adapter and adapter.folder.has(_GENERATION):
@@ -130,18 +138,20 @@ def _base_model(
         assert other_tokenizer is not None
         tokenizer = read_tokenizer(other_tokenizer)
         spec = spec_from_flags(options, tokenizer, options.seq_length or DEFAULT_SEQ_LENGTH)
-        return ModelSource(options, tokenizer, None, spec, spec)
+        spec, rope = _with_rope(spec, options, folders, adapter)
+        return ModelSource(options, tokenizer, None, spec, spec, rope_settings=rope)
     base, name = read_spec(folder), folder.name
     if options.from_scratch:
         base = reshaped(options, base)
-    else:
+    base, rope = _with_rope(base, options, folders, adapter)
+    if not options.from_scratch:
         check_shape(options, base, name)
         check_scheme(base.stored_quantization or {}, str(folder.path / "config.json"))
     if adapter:
         adapter.adopt_names(base)
     tokenizer = read_tokenizer(other_tokenizer or folder)
     source = ModelSource(options, tokenizer, None if options.from_scratch else folder, base, base)
-    source.generation = folder.optional_json(_GENERATION)
+    source.generation, source.rope_settings = folder.optional_json(_GENERATION), rope
     rows = adapter.rows(base) if adapter else None
     if rows and of_adapter and folders.tokenizer:
         _check_same_ids(read_tokenizer(of_adapter), tokenizer, of_adapter.name)
@@ -177,6 +187,20 @@ def _base_model(
             f"the model has rows for {source.spec.vocab_size}. {remedy}"
         )
     return source
+
+
+def _with_rope(
+    spec: ModelSpec, options: RunOptions, folders: Folders, adapter: AdapterFolder | None
+) -> tuple[ModelSpec, dict[str, Any]]:
+    """Apply the rope settings that the adapter was trained with, and then those of the flags."""
+    noted = adapter.note.get("rope_settings", {}) if adapter else {}
+    if adapter:
+        spec = with_rope_settings(spec, noted, str(adapter.folder.path / NOTE))
+    asked = rope_settings(spec, options)
+    changed = with_rope_settings(spec, asked, rope_flags(vars(options)))
+    if asked:
+        folders.notes.append(describe_change(spec, changed))
+    return changed, noted | asked
 
 
 def _with_vocabulary(base: ModelSpec, config_json: dict[str, Any], name: str) -> ModelSpec:

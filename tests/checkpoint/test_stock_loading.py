@@ -94,6 +94,26 @@ def chatml_adapter(folder):
     return {"lora_rank": 8, "lora_target_modules": ["all-linear", "lm_head"], "train_iters": 25}
 
 
+def extended(variant, **flags):
+    """The dialogue is longer than the model's own context."""
+
+    def build(folder):
+        make_model(folder, variant, intermediate_size=72, max_position_embeddings=32)
+        return flags
+
+    return build
+
+
+EXTENDED = {
+    "rope-linear": extended("llama2", rope_scaling="linear"),
+    "rope-dynamic": extended("mixtral", rope_scaling="dynamic"),
+    "rope-yarn": extended("mistral", rope_scaling="yarn"),
+    "rope-llama3": extended("qwen2-yarn", rope_scaling="llama3", rotary_base=300),
+    "rope-base": extended("qwen3", rotary_base=1e5),
+    "rope-towers": extended("gemma3-vision", rope_scaling="yarn", rotary_base=300),
+    "rope-by-layer": extended("olmo3", rope_scaling_factor=16, rotary_base=300),
+    "rope-adapter": extended("llama2", rope_scaling="yarn", lora_rank=2),
+}
 BUILDERS = {variant: family(variant) for variant in VARIANTS} | {
     "legacy-sentencepiece": family("llama3", "sentencepiece-legacy"),
     "llama-class": with_own_class("sentencepiece", LlamaTokenizer, add_prefix_space=True),
@@ -103,7 +123,7 @@ BUILDERS = {variant: family(variant) for variant in VARIANTS} | {
     "qwen2-new-tokenizer": qwen2_with_a_new_tokenizer,
     "adapter": chatml_adapter,
 }
-CASES = [*BUILDERS, "merged", "first-release"]
+CASES = [*BUILDERS, *EXTENDED, "merged", "first-release"]
 
 
 @torch.no_grad()
@@ -129,7 +149,7 @@ def exports(tmp_path_factory):
     root, found = tmp_path_factory.mktemp("exports"), {}
     data = write_jsonl(root / "data.jsonl", [{"messages": MESSAGES}])
     common = {"data_path": [data], "seq_length": 128, "global_batch_size": 1, "lr": 1e-2}
-    for name, build in BUILDERS.items():
+    for name, build in (BUILDERS | EXTENDED).items():
         settings = common | {"train_iters": 1} | build(root / name)
         config = TrainConfig(**settings, model=root / name, save=root / f"{name}-run")
         found[name] = train(config).model, as_trained(config)
@@ -146,7 +166,7 @@ def exports(tmp_path_factory):
 def observed(request, exports, tmp_path_factory):
     shared = {"messages": MESSAGES, "text": TEXT}
     cases = {
-        name: shared | {"folder": str(folder), "adapter": name == "adapter"}
+        name: shared | {"folder": str(folder), "adapter": name.endswith("adapter")}
         for name, (folder, _) in exports.items()
     }
     if request.param == "5":

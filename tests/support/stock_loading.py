@@ -4,20 +4,26 @@ As a program, it reads `{name: arguments of observe}` from one file, and writes 
 """
 
 import sys
+from pathlib import Path
 
 import torch
 import transformers
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 @torch.no_grad()
 def observe(folder, adapter, messages, text):
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = (AutoPeftModelForCausalLM if adapter else AutoModelForCausalLM).from_pretrained(folder)
     if adapter:
-        model.generation_config = GenerationConfig.from_pretrained(folder)
+        # The model card tells users how to load an adapter.
+        recipe = Path(folder, "README.md").read_text().split("```python")[1].split("```")[0]
+        exec(recipe, names := {"folder": folder})
+        model = names["model"]
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder)
     ids = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
+    # This comes first, since under dynamic scaling the longest sequence so far sets the angles.
+    logits = model(torch.tensor([ids])).logits[0]
     prompt = tokenizer.apply_chat_template(
         messages[:-1], add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )
@@ -26,7 +32,7 @@ def observe(folder, adapter, messages, text):
         "version": transformers.__version__,
         "ids": ids,
         "text_ids": tokenizer(text)["input_ids"],
-        "logits": model(torch.tensor([ids])).logits[0],
+        "logits": logits,
         "reply": tokenizer.decode(output),
         "eos": tokenizer.eos_token,
         "templates": tokenizer.chat_template,
