@@ -4,58 +4,89 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, TextStreamer
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import logging
 
 from pulse_train.checkpoint.export import published_entries
-from pulse_train.config.data import template_arguments
+from pulse_train.checkpoint.portable import stop_ids_of
+from pulse_train.config.data import RecordOptions
 from pulse_train.config.runs import RunOptions
 from pulse_train.config.tools import ChatConfig
-from pulse_train.data.templates.prompt import prompt_ids
+from pulse_train.data.formats.conversation import BadRecord
+from pulse_train.data.formats.tools import read_tools
+from pulse_train.data.readers.json_text import parse
+from pulse_train.data.templates.choice import choose_template
+from pulse_train.data.templates.dialogue import Dialogue, reply_text
+from pulse_train.data.tokenization.tokenizer import Tokenizer
 from pulse_train.distributed.device import claim_device, has_bf16
 from pulse_train.errors import UserError
 from pulse_train.launch.environment import ProcessInfo
-from pulse_train.printing import visible
+from pulse_train.printing import show, visible
 from pulse_train.training.newest_state import newest_model
 from pulse_train.weights.model_source import ModelSource
 
 
 def chat(config: ChatConfig) -> None:
-    arguments = template_arguments(config.chat_template_kwargs)
+    options = RecordOptions(template="chat", chat_template_kwargs=config.chat_template_kwargs)
+    tools = _read_tools(config.tools) if config.tools else None
     with newest_model(RunOptions(model=config.model, revision=config.revision)) as source:
-        tokenizer = source.tokenizer
-        if not tokenizer.pretrained.chat_template:
+        if not source.tokenizer.pretrained.chat_template:
             raise UserError(
                 f"{config.model} has no chat template. Give a model trained on dialogues."
             )
+        template = choose_template(options, source.tokenizer, lambda: False)
         model = _load(source)
     torch.manual_seed(config.seed)
-    opening = [{"role": "system", "content": config.instruction}] if config.instruction else []
-    messages = list(opening)
-    for line in [config.prompt] if config.prompt else _lines():
-        if line == "/reset":
-            messages = list(opening)
+    dialogue = opening = Dialogue(template, config.instruction, tools)
+    results: list[str] = []
+    for line in [config.prompt] if config.prompt else _lines(bool(tools)):
+        command, _, result = line.partition(" ")
+        if tools and command == "/tool+":
+            results.append(result)
             continue
-        ids = prompt_ids(tokenizer, [*messages, {"role": "user", "content": line}], arguments)
-        room = source.spec.max_length - len(ids)
-        if room < 1:
-            print(
-                "That is more than the model has positions for. /reset starts again.",
-                file=sys.stderr,
-            )
-            continue
-        reply = _reply(model, source, ids, config, min(room, config.max_new_tokens))
-        messages += [{"role": "user", "content": line}, {"role": "assistant", "content": reply}]
+        try:
+            if line == "/reset":
+                dialogue = opening
+            elif tools and command == "/tool":
+                dialogue = _answer(dialogue.with_results([*results, result]), model, source, config)
+            else:
+                dialogue = _answer(dialogue.with_question(line), model, source, config)
+        except BadRecord as error:
+            if config.prompt:
+                raise UserError(f"--prompt: {error}.") from None
+            show(f"That turn is left out: {error}. /reset starts again.", file=sys.stderr)
+        results = []
 
 
-def _lines() -> Iterator[str]:
+def _read_tools(name: str) -> list[dict[str, Any]]:
+    """Read a list in any form that a record's `tools` may have, or a record that has one."""
+    try:
+        value = parse(Path(name).expanduser().read_text("utf-8-sig"))
+        tools = read_tools(value.get("tools", value) if isinstance(value, dict) else value)
+    except OSError as error:
+        raise UserError(f"--tools {name}: {error.strerror}. Give a JSON file.") from None
+    except (BadRecord, UnicodeError) as error:
+        raise UserError(f"--tools {name}: {error}. Give a JSON list of tools.") from None
+    functions = [tool["function"] for tool in tools or []]
+    if not tools or not all(isinstance(each, dict) and each.get("name") for each in functions):
+        raise UserError(
+            f"--tools {name} must list tools that each have a name, as in "
+            '[{"name": "weather", "description": "...", "parameters": {...}}].'
+        )
+    return tools
+
+
+def _lines(has_tools: bool) -> Iterator[str]:
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (Importing it gives `input` line editing.)
-        print("/reset starts again; /exit or Ctrl-D ends.")
+        answers = "/tool RESULT answers a call; " * has_tools
+        print(f"{answers}/reset starts again; /exit or Ctrl-D ends.")
     with suppress(EOFError):
         while (line := input("> " if sys.stdin.isatty() else "")) != "/exit":
             if line.strip():
@@ -84,36 +115,57 @@ def _load(source: ModelSource) -> Any:
     return model.to(device)
 
 
-class _Printer(TextStreamer):
-    """Prints a reply while it is generated, without the space that follows a role's tag."""
+class _Printer:
+    """A streamer for `generate`. It prints each character as soon as all its bytes are there."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.reply, self._opened = "", False
+    def __init__(self, tokenizer: Tokenizer, stops: list[int], specials: bool) -> None:
+        self._tokenizer, self._stops, self._specials = tokenizer, stops, specials
+        #: The reply, without the token that ends it.
+        self.ids: list[int] = []
+        self._printed = 0
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if text and not self._opened:
-            text, self._opened = text.removeprefix(" "), True
-        self.reply += text
-        print(visible(text), end="\n" if stream_end else "", flush=True)
+    def put(self, ids: Tensor) -> None:
+        # The prompt comes first, and is the only one with two dimensions.
+        if ids.ndim == 1 and int(ids) not in self._stops:
+            self.ids.append(int(ids))
+            self._print(self._text().rstrip("\ufffd"))
+
+    def end(self) -> None:
+        self._print(self._text())
+        print(flush=True)
+
+    def _text(self) -> str:
+        return reply_text(self._tokenizer, self.ids, self._specials)
+
+    def _print(self, text: str) -> None:
+        print(visible(text[self._printed :]), end="", flush=True)
+        self._printed = max(self._printed, len(text))
 
 
-def _reply(model: Any, source: ModelSource, ids: list[int], config: ChatConfig, most: int) -> str:
-    stops = source.generation.get("eos_token_id") or []
-    stops = [*(stops if isinstance(stops, list) else [stops]), source.tokenizer.eos_id]
+def _answer(dialogue: Dialogue, model: Any, source: ModelSource, config: ChatConfig) -> Dialogue:
+    """Print the model's turns, until it is the user's or a tool's turn. Raises `BadRecord`."""
+    tokenizer, left = source.tokenizer, config.max_new_tokens
+    stops = [*stop_ids_of(source.generation), *dialogue.template.stop_ids, tokenizer.eos_id]
     sampling = {"temperature": config.temperature, "top_p": config.top_p, "top_k": 0}
-    printer = _Printer(source.tokenizer.pretrained)
-    inputs = torch.tensor([ids], device=model.device)
-    output = model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=most,
-        eos_token_id=stops,
-        pad_token_id=stops[0],
-        streamer=printer,
-        do_sample=config.temperature > 0,
-        **(sampling if config.temperature else {}),
-    )
-    if int(output[0, -1]) not in stops:
-        print(f"(cut off after {most} tokens; see --max-new-tokens)", file=sys.stderr)
-    return printer.reply
+    while dialogue.awaits_reply and left > 0:
+        prompt = dialogue.prompt()
+        if (most := min(source.spec.max_length - len(prompt), left)) < 1:
+            raise BadRecord("too_long", "that is more than the model has positions for")
+        # A call may consist of special tokens.
+        printer = _Printer(tokenizer, stops, specials=bool(dialogue.tools))
+        inputs = torch.tensor([prompt], device=model.device)
+        output = model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=most,
+            eos_token_id=stops,
+            pad_token_id=stops[0],
+            streamer=printer,
+            do_sample=config.temperature > 0,
+            **(sampling if config.temperature else {}),
+        )
+        dialogue, left = dialogue.with_reply(prompt, printer.ids), left - len(printer.ids) - 1
+        if int(output[0, -1]) not in stops:
+            print(f"(cut off after {most} tokens; see --max-new-tokens)", file=sys.stderr)
+            break
+    return dialogue

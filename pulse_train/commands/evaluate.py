@@ -2,10 +2,13 @@
 
 import json
 import os
+from collections.abc import Iterator
 
 from pulse_train.config.runs import EvalConfig
 from pulse_train.launch.environment import WORKSPACE, process_info
 from pulse_train.printing import show
+from pulse_train.record_scores import Comparison, RecordScore
+from pulse_train.results import Score
 from pulse_train.training.api import evaluate
 
 
@@ -16,13 +19,49 @@ def print_scores(config: EvalConfig) -> None:
         return
     for score in scores:
         if config.json:
-            print(json.dumps(score.as_line()))
-        elif score.examples is not None:
-            metrics = "".join(f", {k.replace('_', ' ')} {v:.4f}" for k, v in score.metrics.items())
-            show(f"{score.name}: loss {score.loss:.6f}{metrics}, over {score.examples} examples")
-        else:
-            perplexity = "" if score.weighted else f", perplexity {score.perplexity:.4f}"
-            show(
-                f"{score.name}: loss {score.loss:.6f}{perplexity}, over "
-                f"{score.supervised_tokens} supervised tokens in {score.samples} samples"
-            )
+            asked = {"worst": score.worst, "comparison": score.comparison}
+            print(json.dumps(score.as_line() | {key: v for key, v in asked.items() if v}))
+            continue
+        show(_summary(score))
+        if score.worst:
+            show("  highest losses:", *(_row(f"{each['loss']:9.4f}", each) for each in score.worst))
+        if score.comparison:
+            show(*_comparison(score.comparison))
+
+
+def _summary(score: Score) -> str:
+    if score.examples is not None:
+        metrics = "".join(f", {k.replace('_', ' ')} {v:.4f}" for k, v in score.metrics.items())
+        return f"{score.name}: loss {score.loss:.6f}{metrics}, over {score.examples} examples"
+    perplexity = "" if score.weighted else f", perplexity {score.perplexity:.4f}"
+    return (
+        f"{score.name}: loss {score.loss:.6f}{perplexity}, over "
+        f"{score.supervised_tokens} supervised tokens in {score.samples} samples"
+    )
+
+
+def _comparison(found: Comparison) -> Iterator[str]:
+    if found["differs"]:
+        yield f"  The {found['differs']}s differ, so the two models are scored on different tokens."
+    if found["per"] == "record":
+        yield "  Losses per token cannot be compared. These are sums over each record's tokens."
+    yield (
+        f"  loss per {found['per']}: {found['loss']:.6f}, against {found['other_loss']:.6f} for "
+        f"{found['other_model']}: {found['difference']:+.6f}"
+    )
+    left_out = f"; {found['left_out']} more are left out, as only one model has scored them"
+    yield (
+        f"  of {found['records']} records, {found['lower']} have a lower loss and "
+        f"{found['higher']} a higher one{left_out * bool(found['left_out'])}"
+    )
+    if found["most_changed"]:
+        yield "  largest differences:"
+    for each in found["most_changed"]:
+        losses = f"{each['difference']:+9.4f} ({each['other_loss']:.4f} to {each['loss']:.4f})"
+        yield _row(losses, each)
+
+
+def _row(losses: str, record: RecordScore) -> str:
+    number = f" (record {record['record']})" * (record["record"] != record["line"])
+    text = " ".join(record["text"].split())
+    return f"  {losses}  {record['file']}:{record['line']}{number}  {text}"

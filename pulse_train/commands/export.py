@@ -14,7 +14,8 @@ from pulse_train.checkpoint.export import (
 )
 from pulse_train.checkpoint.folder import write_folder
 from pulse_train.checkpoint.format import Checkpoint
-from pulse_train.checkpoint.manager import checkpoints_in, folder_for, newest_intact
+from pulse_train.checkpoint.held import newest_held
+from pulse_train.checkpoint.manager import checkpoints_in, folder_for
 from pulse_train.checkpoint.model_card import CARD, training_part
 from pulse_train.commands.export_megatron import export_megatron
 from pulse_train.config.runs import RunOptions
@@ -22,6 +23,7 @@ from pulse_train.config.tools import ExportConfig
 from pulse_train.errors import UserError
 from pulse_train.model.config import DTYPES
 from pulse_train.printing import show
+from pulse_train.training.newest_state import exported_step, refuse_unfinished
 from pulse_train.weights import adapter_folder
 from pulse_train.weights.megatron_files import is_megatron
 from pulse_train.weights.model_source import resolve_model
@@ -38,9 +40,32 @@ def export(config: ExportConfig) -> None:
         _merge(path, config, output := _new_folder(config, path.with_name(f"{path.name}_merged")))
         show(f"The merged model is in {output}")
         return
-    if not (folders := checkpoints_in(path)):
+    refuse_unfinished(path)
+    if checkpoints_in(path):
+        with newest_held(path) as checkpoint:
+            _export_checkpoint(checkpoint, path, config)
+    elif not (path / "run.json").exists():
         raise UserError(f"{config.checkpoint} holds no checkpoint. Give one, or a run directory.")
-    checkpoint = newest_intact(folders)
+    elif not (path / "model").is_dir():
+        raise UserError(
+            f"{config.checkpoint} holds no checkpoint yet. A run saves every --save-interval "
+            "steps, and when it is stopped."
+        )
+    else:
+        _merge_export(path, config)
+
+
+def _merge_export(run: Path, config: ExportConfig) -> None:
+    """Of a run whose checkpoints were deleted, only `model/` is left."""
+    model, step = run / "model", exported_step(run)
+    which = "The model" if step is None else f"The model of step {step}"
+    if not (config.merge and (model / adapter_folder.CONFIG).exists()):
+        raise UserError(f"{run} holds no checkpoint any more. {which} is exported in {model}.")
+    _merge(model, config, output := _new_folder(config, run / "model_merged"))
+    show(f"{which} is in {output}")
+
+
+def _export_checkpoint(checkpoint: Checkpoint, path: Path, config: ExportConfig) -> None:
     parent = checkpoint.folder.parent
     run = parent.parent if parent.name == "checkpoints" else parent
     output = _new_folder(

@@ -11,12 +11,16 @@ class ChatConfig(Options):
     """Talk to a model, in the template that it was trained on.
 
     Each line of standard input is a turn. /reset starts again; /exit or Ctrl-D ends.
+    With --tools, `/tool RESULT` answers a call. `/tool+ RESULT` answers one and waits for more.
     """
 
-    model: str = option(REQUIRED, "a Hugging Face folder, hub id or run directory", "DIR_OR_HUB_ID")
+    model: str = option(
+        REQUIRED, "a Hugging Face folder, hub id, run directory or checkpoint", "DIR_OR_HUB_ID"
+    )
     revision: str | None = option(None, "the branch, tag or commit of a --model on the hub", "NAME")
     instruction: str | None = option(None, "the system message", "TEXT", aliases=("system",))
     prompt: str | None = option(None, "answer this one turn and exit", "TEXT")
+    tools: str | None = option(None, "a JSON list of the tools that the model may call", "FILE")
     chat_template_kwargs: str | None = option(
         None, "arguments for the chat template (default: those of training)", "JSON"
     )

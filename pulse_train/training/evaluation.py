@@ -2,18 +2,25 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
+from typing import NamedTuple
 
 import torch
 
+from pulse_train.config.megatron import ShapeOptions
 from pulse_train.config.objective import WITH_REFERENCE
+from pulse_train.config.options import amended, explicit
+from pulse_train.config.parallel import TILE_SIZES
 from pulse_train.config.runs import EvalConfig
 from pulse_train.data.dataset.account import left_out_warning
-from pulse_train.data.dataset.loading import load_data
-from pulse_train.data.readers.sources import find_sources
+from pulse_train.data.dataset.loading import Datasets, load_data
+from pulse_train.data.readers.in_memory import GivenData
+from pulse_train.data.readers.sources import AllSources
 from pulse_train.distributed.layout import Layout
 from pulse_train.distributed.mesh import Mesh
-from pulse_train.distributed.world import join_world
+from pulse_train.distributed.world import World, join_world
 from pulse_train.errors import UserError
 from pulse_train.losses.base import SideSums
 from pulse_train.losses.objectives import choose_loss
@@ -23,55 +30,138 @@ from pulse_train.model.transformer import Transformer
 from pulse_train.replies import LossFunction
 from pulse_train.results import Score
 from pulse_train.training.batch_builder import BatchBuilder
+from pulse_train.training.data_sources import refuse_different_data, shared_sources
 from pulse_train.training.defaults import with_defaults
 from pulse_train.training.downloads import once_per_host
 from pulse_train.training.global_batch import score
 from pulse_train.training.newest_state import newest_model
+from pulse_train.training.record_losses import RecordLosses
 from pulse_train.training.reference import measure_missing, named_reference
+from pulse_train.weights.model_source import ModelSource
+from pulse_train.weights.reference import Reference
 
 
-def evaluate_as_rank(config: EvalConfig, loss_function: LossFunction | None = None) -> list[Score]:
+def evaluate_as_rank(
+    config: EvalConfig, loss_function: LossFunction | None = None, given: GivenData | None = None
+) -> list[Score]:
     if config.objective in WITH_REFERENCE and not config.reference_model:
         raise UserError(
             f"--objective {config.objective} compares two models. Name the one that training "
             "started from with --reference-model."
         )
-    with join_world(config) as world, newest_model(config, world) as source:
-        data_sources = once_per_host(world, find_sources, config)
+    with join_world(config) as world, ExitStack() as stack:
+        source = stack.enter_context(newest_model(config, world))
+        with _naming_the_flag():
+            other = None
+            if config.compare_with:
+                other = stack.enter_context(newest_model(_other_options(config), world))
+        models = [source, other] if other else [source]
+        data_sources = shared_sources(config, world, given)
         with world.together():
-            config = with_defaults(config, source, world.device)
-            assert config.seq_length is not None
             layout = Layout(
                 world.size,
                 config.tensor_model_parallel_size,
                 expert=config.expert_model_parallel_size,
+                context=config.context_parallel_size,
             )
-            layout.check(source.spec.shape._replace(layers=1), training=False)
-            data = load_data(config, source.tokenizer, config.seq_length, data_sources)
-        once_per_host(world, source.download)
-        with world.together():
-            weights = source.weights
-        name = config.reference_model
-        reference = named_reference(name, source, world) if name else None
-        for line in data.describe():
-            world.print(line.replace("train:", "data:", 1), file=sys.stderr)
-        world.print(*left_out_warning(data.corpora().values()), file=sys.stderr)
+            config = amended(config, seq_length=min(each.seq_length() for each in models))
+        # Both models are checked before the first one is scored.
+        first = _prepare(config, source, layout, data_sources, world)
+        refuse_different_data(first.data, world, given)
+        with _naming_the_flag():
+            second = other and _prepare(config, other, layout, data_sources, world)
         mesh = Mesh(world, layout, config.sequence_parallel)
-        dtype = DTYPES[config.precision]
-        model = Transformer(
-            source.model_config(tp=mesh.tp, ep=mesh.ep, dtype=dtype, device=world.device)
-        )
-        table: dict[int, SideSums] = {}
-        loss = choose_loss(config, data.has_token_weights, table, loss_function)
-        builder = BatchBuilder(model.eval(), loss, config, mesh, _run)
-        sets = [("data", data.train), *data.valid.items(), *data.test.items()]
-        if reference:
-            _load(model, reference.weights)
-            wanted = [(corpus, range(corpus.example_bounds[-1])) for _, corpus in sets]
-            deque(measure_missing(builder, wanted, table, world), maxlen=0)
-        _load(model, weights)
-        scores = (score(name, builder.eval_batches(corpus), _run, mesh) for name, corpus in sets)
-        return list(filter(None, scores))
+        ours = _score(first, mesh, loss_function)
+        scores = [replace(found, worst=records.worst(config.worst)) for found, records in ours]
+        if second is None:
+            return scores
+        name, theirs = str(config.compare_with), _score(second, mesh, loss_function)
+        return [
+            replace(found, comparison=own.compare(others, name, config.most_changed))
+            for found, (_, own), (_, others) in zip(scores, ours, theirs, strict=True)
+        ]
+
+
+class _Job(NamedTuple):
+    """A model, and the data in its own tokens."""
+
+    config: EvalConfig
+    source: ModelSource
+    weights: WeightSource
+    reference: Reference | None
+    data: Datasets
+
+
+def _other_options(config: EvalConfig) -> EvalConfig:
+    """The options without those that describe `--model` alone."""
+    own = "revision", "tokenizer", "adapter", "quantize", "double_quant", "from_scratch"
+    shape = {field.name for field in fields(ShapeOptions)}
+    kept = {key: value for key, value in explicit(config).items() if key not in {*own, *shape}}
+    return EvalConfig(**kept | {"model": config.compare_with})
+
+
+@contextmanager
+def _naming_the_flag() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"--compare-with: {str(error).removeprefix('--model ')}") from None
+
+
+def _prepare(
+    config: EvalConfig, source: ModelSource, layout: Layout, sources: AllSources, world: World
+) -> _Job:
+    length = config.seq_length
+    assert length is not None
+    with world.together():
+        config = amended(with_defaults(config, source, world.device), seq_length=length)
+        layout.check(source.spec.shape._replace(layers=1), training=False)
+        data = load_data(config, source.tokenizer, length, sources)
+    once_per_host(world, source.download)
+    with world.together():
+        weights = source.weights
+    name = config.reference_model
+    reference = named_reference(name, source, world) if name else None
+    for line in data.describe():
+        world.print(line.replace("train:", "data:", 1), file=sys.stderr)
+    world.print(*left_out_warning(data.corpora().values()), file=sys.stderr)
+    return _Job(config, source, weights, reference, data)
+
+
+def _score(
+    job: _Job, mesh: Mesh, loss_function: LossFunction | None
+) -> list[tuple[Score, RecordLosses]]:
+    """Score each set. The model is freed on return, so two are never in memory at once."""
+    config, data, world = job.config, job.data, mesh.world
+    settings = job.source.model_config(
+        tp=mesh.tp,
+        ep=mesh.ep,
+        cp=mesh.cp,
+        dtype=DTYPES[config.precision],
+        device=world.device,
+        # Without gradients, this only runs the MLP in tiles, so that long samples fit.
+        recompute=True,
+        tile_size=TILE_SIZES[world.device.type],
+    )
+    model = Transformer(settings)
+    table: dict[int, SideSums] = {}
+    loss = choose_loss(config, data.has_token_weights, table, loss_function)
+    builder = BatchBuilder(model.eval(), loss, config, mesh, _run)
+    sets = [("data", data.train), *data.valid.items(), *data.test.items()]
+    if job.reference:
+        _load(model, job.reference.weights)
+        wanted = [(corpus, range(corpus.example_bounds[-1])) for _, corpus in sets]
+        deque(measure_missing(builder, wanted, table, world), maxlen=0)
+    _load(model, job.weights)
+    results = []
+    for name, corpus in sets:
+        batches = builder.eval_batches(corpus)
+        records = RecordLosses(corpus, data.template, loss, mesh)
+        if config.worst or config.compare_with:
+            batches = records.watching(batches)
+        if found := score(name, batches, _run, mesh):
+            results.append((found, records))
+    return results
 
 
 def _load(model: Transformer, weights: WeightSource) -> None:

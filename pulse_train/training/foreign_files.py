@@ -11,7 +11,7 @@ _BEGINNINGS = {
     "data.json": rb'{\s*"version": \d+,\s*"template": ',
     "set_aside.jsonl": rb'{"set": ',
     "run.json": rb'{\s*"version": \d+,\s*"id": "[0-9a-f]{16}"',
-    **dict.fromkeys(("metrics.jsonl", "eval.jsonl"), rb'{"iteration": '),
+    **dict.fromkeys(("metrics.jsonl", "eval.jsonl", "samples.jsonl"), rb'{"iteration": '),
 }
 #: These are ours if `run.json` is. A foreign `config.yaml` is renamed instead.
 _AFTER_RUN_JSON = "model", "metrics.jsonl", "eval.jsonl", "progress.svg", "deepspeed.resolved.json"

@@ -1,5 +1,6 @@
 """What `--model` means to `eval` and `chat` if it is a run or a checkpoint: its newest state."""
 
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -7,8 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pulse_train.checkpoint.export import export_checkpoint
-from pulse_train.checkpoint.format import CONFIG_FILES, MANIFEST, Checkpoint, DamagedCheckpoint
-from pulse_train.checkpoint.manager import checkpoints_in, newest_intact
+from pulse_train.checkpoint.folder import write_folder
+from pulse_train.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint
+from pulse_train.checkpoint.held import newest_held
+from pulse_train.checkpoint.manager import checkpoints_in
 from pulse_train.config.options import amended
 from pulse_train.config.runs import RunOptions
 from pulse_train.distributed.world import World
@@ -24,59 +27,98 @@ from pulse_train.weights.model_source import ModelSource, resolve_model
 def newest_model(options: RunOptions, world: World | None = None) -> Iterator[ModelSource]:
     """Resolve the model, and say which step it is of. Read its weights within the block."""
     together = world.together if world else nullcontext
-    path = Path(options.model or "").expanduser()
+    path, weights = Path(options.model or "").expanduser(), None
     with together():
-        folders, notes = _choose(path) if options.model else ([], [])
+        from_checkpoint, notes = _choose(path) if options.model else (False, [])
     if world:
-        # A run that is still going may save between the looks of two ranks.
-        folders = world.gather(folders)[0]
-    checkpoint, weights = newest_intact(folders, world) if folders else None, None
+        # A run that is still going may finish between the looks of two ranks.
+        from_checkpoint = world.broadcast(from_checkpoint)
     with ExitStack() as stack:
-        if checkpoint:
-            stack.enter_context(_explaining_its_loss(checkpoint))
+        if from_checkpoint:
+            checkpoint = stack.enter_context(newest_held(path, world))
             notes = [f"The model is that of step {checkpoint.iteration}, in {checkpoint.folder}."]
-            if checkpoint.manifest["identity"]["adapter"] is None:
-                model, weights = checkpoint.folder / CONFIG_FILES, checkpoint.tensors()
-            else:
-                model = Path(stack.enter_context(TemporaryDirectory()), "adapter")
-                with together():
+            model = Path(stack.enter_context(TemporaryDirectory()), checkpoint.folder.name)
+            with together():
+                if checkpoint.manifest["identity"]["adapter"] is None:
+                    write_folder(model, checkpoint.config_files())
+                    weights = checkpoint.tensors()
+                else:
                     export_checkpoint(checkpoint, model)
             options = amended(options, model=model)
         found = shared_folders(options, world) if world else find_folders(options)
         with together():
             source = resolve_model(options, found)
-        source.checkpoint_weights = weights
+        if from_checkpoint:
+            source.checkpoint_weights = weights
+            source.tokenizer.pretrained.name_or_path = str(path)
         if world is None or world.rank == 0:
             for note in notes + found.notes:
                 show(note, file=sys.stderr)
         yield source
 
 
-def _choose(path: Path) -> tuple[list[Path], list[str]]:
-    """The checkpoints to take the newest of. For a finished run, none and a note on its model."""
-    if not (path / "run.json").exists():
-        return [path] * (path / MANIFEST).exists(), []
-    folders, model = checkpoints_in(path), path / "model"
-    if not (folders or model.is_dir()):
-        raise UserError(f"--model {path} is a run that has saved no checkpoint yet.")
-    if not (model.is_dir() and read_json(path / "run.json").get("status") == "finished"):
-        return folders, []
-    with suppress(DamagedCheckpoint, IndexError):
-        manifest = Checkpoint(folders[-1]).manifest
-        best = manifest["config"]["load_best_model_at_end"] and manifest["progress"]["best"]
-        step = f"step {best}, the best" if best else f"step {manifest['progress']['iteration']}"
-        return [], [f"The model is that of {step}, in {model}."]
-    return [], [f"The model is the one in {model}."]
-
-
-@contextmanager
-def _explaining_its_loss(checkpoint: Checkpoint) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        if checkpoint.folder.exists():
-            raise
+def refuse_unfinished(path: Path) -> None:
+    """Refuse the folder of a checkpoint that is being written or deleted, or that is gone."""
+    whole = path.resolve()
+    if whole.parent.name != "checkpoints" or not whole.name.startswith("iter_"):
+        return
+    if whole.suffix == ".partial" or not (whole / MANIFEST).exists():
+        steps = ", ".join(folder.name for folder in checkpoints_in(whole.parent)[-5:]) or "none"
         raise UserError(
-            f"{checkpoint.folder} was deleted while it was read, as --save-total-limit does in a "
-            "run that is still going. Try again."
-        ) from None
+            f"{path} is no whole checkpoint: it is unfinished, or has been deleted. Give the run "
+            f"directory for its newest one. The last that it has: {steps}."
+        )
+
+
+def _choose(path: Path) -> tuple[bool, list[str]]:
+    """Whether to take a checkpoint in `path`. If not, notes on the run's export that is taken."""
+    refuse_unfinished(path)
+    if not (path / "run.json").exists():
+        run = path.resolve().parent
+        if path.resolve().name == "model" and path.is_dir() and (run / "run.json").exists():
+            return False, _notes_on_export(run)
+        return not (path / "config.json").exists() and bool(checkpoints_in(path)), []
+    saved, exported = bool(checkpoints_in(path)), (path / "model").is_dir()
+    if not (saved or exported):
+        raise UserError(
+            f"--model {path} is a run that has saved no checkpoint yet. A run saves every "
+            "--save-interval steps, and when it is stopped."
+        )
+    if saved and not (exported and read_json(path / "run.json").get("status") == "finished"):
+        return True, []
+    return False, _notes_on_export(path)
+
+
+def exported_step(run: Path) -> int | None:
+    """The step of the run's `model/`, if it is known."""
+    record = read_json(run / "run.json")
+    if "export" in record:
+        return record["export"]["iteration"]
+    # A run of the first release has no record of its export.
+    return (_best_step(run) or record["iteration"]) if record.get("status") == "finished" else None
+
+
+def _best_step(run: Path) -> int | None:
+    """The step with the lowest validation loss, if the run was asked to export that one."""
+    with suppress(DamagedCheckpoint, IndexError):
+        manifest = Checkpoint(checkpoints_in(run)[-1]).manifest
+        if manifest["config"]["load_best_model_at_end"]:
+            return manifest["progress"]["best"]
+    return None
+
+
+def _notes_on_export(run: Path) -> list[str]:
+    step, record = exported_step(run), read_json(run / "run.json")
+    finished = record.get("status") == "finished"
+    if step is None:
+        notes = [f"The model is the one in {run / 'model'}."]
+    else:
+        best = finished and (step < record["iteration"] or step == _best_step(run))
+        notes = [f"The model is that of step {step}{', the best' * best}, in {run / 'model'}."]
+    newest = max((int(folder.name[5:]) for folder in checkpoints_in(run)), default=0)
+    if not finished and newest > (step or 0):
+        notes.append(
+            f"WARNING: The run has gone on to step {newest}. For that step, give "
+            f"{shlex.quote(str(run))} as the model."
+        )
+    return notes

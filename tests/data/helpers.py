@@ -2,6 +2,10 @@
 
 from itertools import groupby
 
+from pulse_train.config.data import RecordOptions
+from pulse_train.data.formats.detection import RecordParser
+from pulse_train.data.templates.choice import choose_template
+
 
 def samples_of(corpus):
     """`(ids, trained)` of each sample, as lists."""
@@ -13,6 +17,13 @@ def text_of(ids, tokenizer):
     pretrained = tokenizer.pretrained
     text = pretrained.backend_tokenizer.decode([tokenizer.eos_id, *ids], skip_special_tokens=False)
     return text.removeprefix(pretrained.eos_token)
+
+
+def prompt_ids(tokenizer, messages, arguments=None):
+    """The tokens that `chat` gives a model with this tokenizer."""
+    options = RecordOptions(template="chat", chat_template_kwargs=arguments)
+    conversation = RecordParser(options, tokenizer).parse({"messages": messages})[1]
+    return choose_template(options, tokenizer, lambda: False).prompt(conversation)
 
 
 def trained_texts(sample, tokenizer):

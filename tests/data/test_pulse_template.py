@@ -6,10 +6,18 @@ from tokenizers import models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from pulse_train.data.dataset.account import account
-from pulse_train.data.templates.prompt import prompt_ids
 from pulse_train.data.tokenization.tokenizer import Tokenizer
 from pulse_train.errors import UserError
-from tests.data.helpers import TOOLS, chat, samples_of, says, text_of, tool_chat, trained_texts
+from tests.data.helpers import (
+    TOOLS,
+    chat,
+    prompt_ids,
+    samples_of,
+    says,
+    text_of,
+    tool_chat,
+    trained_texts,
+)
 from tests.support.dialogues import dialogue, write_jsonl
 from tests.support.tokenizers import KINDS, make_tokenizer
 
@@ -144,7 +152,7 @@ def test_text_that_the_user_rendered_is_not_wrapped_again(one, by_words):
 def test_the_prompt_of_a_chat_is_a_prefix_of_training_even_with_special_tokens(one, kind):
     tokenizer, messages = Tokenizer(make_tokenizer(kind)), chat("say </s> now", "no", system="<s>")
     data = one({"messages": messages}, tokenizer=tokenizer)
-    with pytest.raises(UserError, match="no template"):
+    with pytest.raises(UserError, match="no chat template"):
         prompt_ids(tokenizer, messages)
     tokenizer.pretrained.chat_template = data.template.jinja
     prompt = prompt_ids(tokenizer, messages[:-1])

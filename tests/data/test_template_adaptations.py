@@ -4,11 +4,19 @@ import pytest
 
 from pulse_train.data.dataset.account import account
 from pulse_train.data.templates import replies
-from pulse_train.data.templates.prompt import prompt_ids
 from pulse_train.data.templates.rendering import Renderer
 from pulse_train.errors import UserError
 from tests.data.chat_styles import CHATML, NEMO, chat_tokenizer, published, published_tokenizer
-from tests.data.helpers import TOOLS, chat, samples_of, says, text_of, tool_chat, trained_texts
+from tests.data.helpers import (
+    TOOLS,
+    chat,
+    prompt_ids,
+    samples_of,
+    says,
+    text_of,
+    tool_chat,
+    trained_texts,
+)
 from tests.support.dialogues import write_jsonl
 
 DEEPSEEK_END = "<\uff5cend▁of▁sentence\uff5c>"

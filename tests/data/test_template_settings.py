@@ -16,13 +16,20 @@ from pulse_train.data.dataset.account import account
 from pulse_train.data.formats.conversation import Conversation, Notes, Role, Turn
 from pulse_train.data.templates.base import TRAINED
 from pulse_train.data.templates.choice import choose_template
-from pulse_train.data.templates.prompt import prompt_ids
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
 from pulse_train.errors import UserError
 from pulse_train.training import template_date
 from tests.compatibility.releases import RELEASES
 from tests.data.chat_styles import CHATML, LLAMA3, QWEN3, chat_tokenizer, published
-from tests.data.helpers import TOOLS, chat, samples_of, text_of, tool_chat, trained_texts
+from tests.data.helpers import (
+    TOOLS,
+    chat,
+    prompt_ids,
+    samples_of,
+    text_of,
+    tool_chat,
+    trained_texts,
+)
 from tests.support.dialogues import write_jsonl
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, train_on_rank

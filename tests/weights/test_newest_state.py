@@ -1,10 +1,12 @@
 """`--model` with a run or a checkpoint. The run's own validation losses are the reference."""
 
+import json
 import shutil
 
 import pytest
 
 from pulse_train import EvalConfig, TrainConfig, UserError, evaluate, train
+from pulse_train.checkpoint.format import Checkpoint, CheckpointTensors
 from pulse_train.cli import dispatch
 from pulse_train.weights.model_source import resolve_model
 from tests.support.ranks import on_ranks
@@ -65,3 +67,72 @@ def test_chat_talks_to_a_stopped_run_as_to_its_export(tiny, tmp_path, capsys):
         replies.append(capsys.readouterr())
     assert replies[0].out.strip() and replies[0].out == replies[1].out
     assert "that of step 1" in replies[0].err
+
+
+def test_an_older_export_says_its_step_and_that_the_run_has_gone_on(tiny, tmp_path, capsys):
+    train(TrainConfig(**tiny | {"train_iters": 1}, save=tmp_path, lora_rank=2))
+    train(TrainConfig(**tiny, save=tmp_path, lora_rank=2, exit_interval=2))
+    assert evaluate(scoring(tmp_path / "model", tiny))[0].loss == validated(tmp_path, 1)
+    said = capsys.readouterr().err
+    assert "The model is that of step 1, in" in said and "has gone on to step 2" in said
+
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError, match="The model of step 1 is exported in"):
+        dispatch(["export", str(tmp_path)])
+    dispatch(["export", str(tmp_path), "--merge"])
+    assert "The model of step 1 is in" in capsys.readouterr().out
+    assert evaluate(scoring(tmp_path / "model_merged", tiny))[0].loss == validated(tmp_path, 1)
+
+
+@pytest.fixture(scope="module")
+def stopped(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    train(TrainConfig(**tiny, save=folder, save_interval=1, eval_interval=1, exit_interval=2))
+    return folder
+
+
+@pytest.fixture
+def going(stopped, tmp_path):
+    """A run that has saved step 1, and is writing step 2."""
+    run = shutil.copytree(stopped, tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"status": "running"}))
+    (run / "checkpoints/iter_0000002").rename(run / "checkpoints/iter_0000002.partial")
+    return run
+
+
+def before_the_first_call(monkeypatch, owner, name, run):
+    """Just then, the run completes step 2 and deletes step 1."""
+    method = getattr(owner, name)
+
+    def late(*arguments):
+        if (draft := run / "checkpoints/iter_0000002.partial").exists():
+            draft.rename(draft.with_suffix(""))
+            shutil.rmtree(run / "checkpoints/iter_0000001")
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, late)
+
+
+def test_a_checkpoint_that_is_being_written_is_passed_over_or_refused(tiny, going):
+    assert evaluate(scoring(going / "checkpoints", tiny))[0].loss == validated(going, 1)
+    for name in ("iter_0000002.partial", "iter_0000007"):
+        for command in (["export"], ["chat", "--model"]):
+            with pytest.raises(UserError, match=r"no whole checkpoint.*iter_0000001\.$"):
+                dispatch([*command, str(going / "checkpoints" / name)])
+
+
+@pytest.mark.parametrize(
+    ("owner", "moment", "step"), [(Checkpoint, "verify", 2), (CheckpointTensors, "read", 1)]
+)
+@pytest.mark.parametrize("command", ["eval", "export"])
+def test_the_run_may_delete_a_checkpoint_while_it_is_read(
+    tiny, going, monkeypatch, capsys, command, owner, moment, step
+):
+    before_the_first_call(monkeypatch, owner, moment, going)
+    model = going
+    if command == "export":
+        dispatch(["export", str(going), "--output", str(model := going.with_name("exported"))])
+    assert evaluate(scoring(model, tiny))[0].loss == validated(going, step)
+    assert f"of step {step}" in "".join(capsys.readouterr())
+    assert not (going / "checkpoints/iter_0000001").exists()

@@ -134,6 +134,17 @@ class Template(ABC):
 
         return [r if isinstance(r, BadRecord) else list(map(finish, r)) for r in results]
 
+    def prompt(self, content: Conversation | Document) -> list[int]:
+        """The tokens that a model continues: with its reply, or with more of a document."""
+        if isinstance(content, Conversation):
+            return self.tokenizer.encode([self.prompt_text(content)])[0].tolist()
+        sample = self._render_document(content, Notes(), ended=False)
+        return sample.finish(*self.tokenizer.encode(sample.own)).ids.tolist()
+
+    @abstractmethod
+    def prompt_text(self, conversation: Conversation) -> str:
+        """The text before the next reply, with special tokens as markers. Raises `BadRecord`."""
+
     @abstractmethod
     def _render_turns(self, conversation: Conversation, notes: Notes) -> list[RenderedSample]:
         """Return the samples of a conversation. Raises `BadRecord`."""
@@ -165,11 +176,13 @@ class Template(ABC):
             notes[SPECIAL_TOKENS_NOTE] += count
         return text
 
-    def _render_document(self, document: Document, notes: Notes) -> RenderedSample:
+    def _render_document(
+        self, document: Document, notes: Notes, ended: bool = True
+    ) -> RenderedSample:
         tokenizer = self.tokenizer
         start = self._added_bos or (tokenizer.default_start if document.default_bos else [])
         texts = [self._user_text(part, notes) for part in document.parts]
-        end = [tokenizer.eos_id]
+        end = [tokenizer.eos_id] * ended
         if self.settings.parse_special_tokens:
             # Text that the user has rendered may already have its BOS and its end token.
             if start and texts[0].startswith(tokenizer.marker(start[0])):

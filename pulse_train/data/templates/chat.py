@@ -76,6 +76,11 @@ class ChatTemplate(Template):
         earlier = any(jinja != without_adaptations(jinja) for jinja in own)
         self._exports_adaptations = earlier or not ADAPTATION_NOTES.isdisjoint(notes)
 
+    def prompt_text(self, conversation: Conversation) -> str:
+        finder = self._finder_for(conversation, Notes())
+        chat = self._chat(conversation, finder, Notes())
+        return finder.renderer.render(chat.messages, chat.tools, prompt=True)
+
     def _trained_templates(self) -> dict[str, str]:
         adapted = self._finders.items() if self._exports_adaptations else ()
         return self._templates | {
@@ -111,18 +116,23 @@ class ChatTemplate(Template):
             cause = "with this record's arguments" if taken else "in the tool_use template"
             raise BadRecord("template_refused", f"{cause}: {error}") from None
 
-    def _render_turns(self, conversation: Conversation, notes: Notes) -> list[RenderedSample]:
-        finder = self._finder_for(conversation, notes)
-        # A record that is set aside must not add to the counts.
-        own_notes = Notes()
-        chat = to_chat(conversation, finder.behavior, own_notes)
-        adapt(chat, finder.behavior, own_notes)
+    def _chat(self, conversation: Conversation, finder: ReplyFinder, notes: Notes) -> Chat:
+        """The messages as the template gets them: adapted to it, and with their texts escaped."""
+        chat = to_chat(conversation, finder.behavior, notes)
+        adapt(chat, finder.behavior, notes)
         if not self.settings.parse_special_tokens:
             texts = [conversation.instruction or "", *(turn.text for turn in conversation.turns)]
             texts += [str(conversation.tools), str(conversation.template_arguments)]
             if count := self.tokenizer.count_special_tokens("\n".join(texts)):
-                own_notes[SPECIAL_TOKENS_NOTE] += count
+                notes[SPECIAL_TOKENS_NOTE] += count
             chat = Chat(*finder.renderer.escape([chat.messages, chat.tools]))
+        return chat
+
+    def _render_turns(self, conversation: Conversation, notes: Notes) -> list[RenderedSample]:
+        finder = self._finder_for(conversation, notes)
+        # A record that is set aside must not add to the counts.
+        own_notes = Notes()
+        chat = self._chat(conversation, finder, own_notes)
         if not chat.messages:
             return []
         make = _whole_text if self.settings.train_on == "all" else _sample_texts

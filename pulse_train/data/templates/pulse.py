@@ -44,6 +44,12 @@ class PulseTemplate(Template):
         self.stop_ids = [tokenizer.eos_id]
         self.special_ids = sorted({*self._added_bos, tokenizer.eos_id})
 
+    def prompt_text(self, conversation: Conversation) -> str:
+        (sample,) = self._render_turns(conversation, Notes())
+        # With tools, the model chooses its tag: it may answer, reason or write a command.
+        tag = "" if conversation.tools else TAGS[Role.HELPER].rstrip()
+        return sample.shared[0] + sample.own[0].removeprefix(self._eos) + tag
+
     def _render_turns(self, conversation: Conversation, notes: Notes) -> list[RenderedSample]:
         if conversation.template_arguments:
             notes[UNREAD_ARGUMENTS_NOTE] += len(conversation.template_arguments)

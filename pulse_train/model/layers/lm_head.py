@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from pulse_train.kernels.cross_entropy import Targets, summed_loss, token_losses
@@ -36,6 +37,7 @@ class LMHead(nn.Module):
     def forward(self, hidden: Tensor, update: Tensor | None, batch: ModelInputs) -> Any:
         """Return what `batch` asks for.
 
+        - If it `predicts`: the likeliest token `[L]` after each label row.
         - With label weights: the weighted sum of the labels' losses, and the losses `[L]` detached.
         - With only labels: the losses `[L]`, which are the negative log-probabilities.
         - Without labels: the logits `[T, V]` for this rank's part of the vocabulary.
@@ -52,10 +54,19 @@ class LMHead(nn.Module):
             narrow = linear(seen, tp.sum_gradient(self.lora_a)) * self.lora.scale
             hidden, weight = torch.cat([hidden, narrow], 1), torch.cat([weight, self.lora_b], 1)
         cap = spec.logit_softcap
-        if batch.labels is None:
+        if batch.labels is None or batch.predicts:
             logits = linear(hidden, weight)
-            return cap * torch.tanh(logits / cap) if cap else logits
+            logits = cap * torch.tanh(logits / cap) if cap else logits
+            return self._likeliest(logits) if batch.predicts else logits
         targets = Targets(batch.labels - tp.share(spec.vocab_size).start, spec.vocab_size, tp, cap)
         if batch.label_weights is None:
             return token_losses(hidden, weight, targets)
         return summed_loss(hidden, weight, targets, batch.label_weights)
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        """The argmax `[L]` over all ranks' parts of the vocabulary. A tie goes to the lowest id."""
+        tp, size = self.config.tp, self.config.spec.vocab_size
+        peaks, tokens = logits.float().max(1)
+        beaten = peaks < tp.all_reduce(peaks.clone(), dist.ReduceOp.MAX)
+        tokens = (tokens + tp.share(size).start).masked_fill(beaten, size)
+        return tp.all_reduce(tokens, dist.ReduceOp.MIN)

@@ -45,6 +45,9 @@ class Plot:
         if time.monotonic() - self._drawn > _REFRESH_S:
             self._refresh()
 
+    def log_replies(self, iteration: int, replies: object) -> None:
+        """The plot shows only numbers."""
+
     def close(self, failed: bool) -> None:
         self._refresh()
 

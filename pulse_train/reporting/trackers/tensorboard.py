@@ -7,6 +7,8 @@ from torch.utils.tensorboard import SummaryWriter
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
+from pulse_train.printing import visible
+from pulse_train.reporting.replies import SampleReply
 from pulse_train.reporting.run_directory import RunDirectory
 
 
@@ -27,6 +29,13 @@ class TensorBoard:
         for name, value in values.items():
             self._writer.add_scalar(f"{series}/{name}", value, iteration)
         # Flush now: once a checkpoint holds this step, no restart will log it purge_step.
+        self._writer.flush()
+
+    def log_replies(self, iteration: int, replies: list[SampleReply]) -> None:
+        for number, reply in enumerate(replies, 1):
+            # TensorBoard reads Markdown. Unlike a fence, no text can end an indented block.
+            block = "    " + visible(reply.as_text()).replace("\n", "\n    ")
+            self._writer.add_text(f"samples/{number}", block, iteration)
         self._writer.flush()
 
     def close(self, failed: bool) -> None:

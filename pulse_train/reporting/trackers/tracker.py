@@ -7,12 +7,15 @@ from typing import NamedTuple, Protocol
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
+from pulse_train.reporting.replies import SampleReply
 from pulse_train.reporting.run_directory import RunDirectory
 
 
 class Tracker(Protocol):
     def log(self, series: str, iteration: int, values: dict[str, float]) -> None:
         """`series` is `train`, `validation`, `validation/NAME` or the same for `test`."""
+
+    def log_replies(self, iteration: int, replies: list[SampleReply]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 

@@ -12,6 +12,7 @@ from pulse_train.atomic import write_atomically
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
+from pulse_train.reporting.replies import SampleReply
 from pulse_train.reporting.run_directory import RunDirectory
 
 
@@ -46,11 +47,18 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="iteration")
 
     def log(self, series: str, iteration: int, values: dict[str, float]) -> None:
+        self._send(series, iteration, {f"{series}/{name}": value for name, value in values.items()})
+
+    def log_replies(self, iteration: int, replies: list[SampleReply]) -> None:
+        rows = [[iteration, *reply] for reply in replies]
+        table = wandb.Table(columns=["iteration", *SampleReply._fields], data=rows)
+        self._send("samples", iteration, {"samples": table})
+
+    def _send(self, series: str, iteration: int, row: dict[str, Any]) -> None:
         if iteration <= self._sent.get(series, -1):
             return
         self._sent[series] = iteration
         write_atomically(self._file, json.dumps(self._sent).encode())
-        row = {f"{series}/{name}": value for name, value in values.items()}
         self._run.log({"iteration": iteration, **row})
 
     def close(self, failed: bool) -> None:

@@ -1,0 +1,91 @@
+"""A conversation that a model takes part in: its prompts are written as in training."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pulse_train.data.formats.conversation import MODEL_ROLES, BadRecord, Conversation, Role, Turn
+from pulse_train.data.formats.tools import call_text
+from pulse_train.data.templates.base import Template
+from pulse_train.data.templates.pulse import TAGS, PulseTemplate
+from pulse_train.data.tokenization.tokenizer import Tokenizer
+
+
+def reply_text(tokenizer: Tokenizer, ids: list[int], specials: bool) -> str:
+    """Decode a reply, without the space that follows a role's tag."""
+    backend = tokenizer.pretrained.backend_tokenizer
+    return backend.decode(ids, skip_special_tokens=not specials).removeprefix(" ")
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """Each `with_` method returns the longer dialogue, so a turn that is refused leaves no trace.
+
+    Every chat template has its own syntax for calls, and we parse none. The template renders a
+    stand-in for the call, and the model's own tokens replace all text up to the stand-in's end.
+    """
+
+    template: Template
+    instruction: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    turns: tuple[Turn, ...] = ()
+    #: The tokens of the newest reply, without the one that ended it, and those of its prompt.
+    _reply: tuple[int, ...] = ()
+    _asked: tuple[int, ...] = ()
+    #: The argument of the newest stand-in, and the tokens up to the end of the real call.
+    _mark: str = ""
+    _called: tuple[int, ...] = ()
+
+    def prompt(self) -> list[int]:
+        """The tokens that the model continues. Raises `BadRecord`."""
+        conversation = Conversation(self.instruction, list(self.turns), self.tools)
+        if not self._mark:
+            return self.template.prompt(conversation)
+        _, found, after = self.template.prompt_text(conversation).partition(self._mark)
+        rest = self.template.tokenizer.encode([after])[0].tolist()
+        end = next((n for n, id in enumerate(rest) if id in self.template.stop_ids), None)
+        if not found or end is None:
+            raise BadRecord("template_refused", "the chat template marks no end of a tool call")
+        return [*self._called, *rest[end:]]
+
+    @property
+    def awaits_reply(self) -> bool:
+        """Whether the model speaks next. Under the pulse template it does after its reasoning."""
+        return bool(self.turns) and self.turns[-1].role not in (Role.HELPER, Role.COMMAND)
+
+    def with_question(self, text: str) -> "Dialogue":
+        return replace(self, turns=(*self.turns, Turn(Role.USER, text, False)))
+
+    def with_reply(self, prompt: list[int], reply: list[int]) -> "Dialogue":
+        """`reply` lacks the token that ended it."""
+        role, text = Role.HELPER, reply_text(self.template.tokenizer, reply, specials=False)
+        if isinstance(self.template, PulseTemplate) and self.tools:
+            role = next((each for each in MODEL_ROLES if text.startswith(TAGS[each])), role)
+            text = text.removeprefix(TAGS[role])
+        turns = (*self.turns, Turn(role, text, True))
+        return replace(self, turns=turns, _reply=tuple(reply), _asked=tuple(prompt))
+
+    def with_results(self, results: Sequence[str]) -> "Dialogue":
+        """Add the results of the calls in the newest reply. Raises `BadRecord` if it has none."""
+        text = reply_text(self.template.tokenizer, list(self._reply), specials=True)
+        names = self._named_in(text)
+        answers = [Turn(Role.TERMINAL, result, False) for result in results]
+        if self.turns and self.turns[-1].role is Role.COMMAND:
+            return replace(self, turns=(*self.turns, *answers))
+        if not names or isinstance(self.template, PulseTemplate):
+            raise BadRecord("bad_field", "the last reply calls none of the tools")
+        mark = "x" + secrets.token_hex(8)
+        calls = [
+            Turn(Role.COMMAND, call_text({"name": name, "arguments": {"x": mark}}), True, n > 0)
+            for n, name in enumerate(names[-len(results) :])
+        ]
+        turns = (*self.turns[:-1], *calls, *answers)
+        return replace(self, turns=turns, _mark=mark, _called=self._asked + self._reply)
+
+    def _named_in(self, text: str) -> list[str]:
+        """The tools' names as they occur in `text`. Some templates repeat one at its result."""
+        names = {str(tool["function"].get("name") or "") for tool in self.tools or []} - {""}
+        pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        return re.findall(pattern, text) if names else []

@@ -1,0 +1,82 @@
+"""`chat`: streaming, and tools. The reference for a prompt is the sample that training makes."""
+
+import io
+import json
+import sys
+
+import pytest
+
+from pulse_train import UserError
+from pulse_train.cli import dispatch
+from pulse_train.config.data import RecordOptions
+from pulse_train.data.formats.conversation import Notes
+from pulse_train.data.formats.detection import RecordParser
+from pulse_train.data.templates.base import TRAINED
+from pulse_train.data.templates.choice import choose_template
+from pulse_train.data.templates.dialogue import Dialogue
+from tests.data.chat_styles import published, published_tokenizer
+from tests.data.helpers import TOOLS, says, text_of
+
+
+def test_a_reply_is_printed_as_it_comes_and_in_whole_characters(taught, monkeypatch):
+    shown = []
+
+    class Terminal(io.StringIO):
+        def flush(self):
+            shown.append(self.getvalue())
+
+    monkeypatch.setattr(sys, "stdout", Terminal())
+    dispatch(["chat", "--model", str(taught.model), "--prompt", taught.question])
+    wanted = f"{taught.answer}\n"
+    assert set(shown) - {""} == {wanted[: n + 1] for n in range(len(wanted))}
+
+
+def test_the_model_calls_a_tool_and_gets_its_result(taught, tmp_path, monkeypatch, capsys):
+    (tools := tmp_path / "tools.json").write_text(json.dumps(taught.tools))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("/tool early\nwhen\n/tool one\n"))
+    dispatch(["chat", "--model", str(taught.model), "--tools", str(tools)])
+    out, err = capsys.readouterr()
+    assert out == 'Record: so\nCommand: {"name": "f", "arguments": {}}\nHelper: at one\n'
+    assert "calls none of the tools" in err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "No such file"), ("[{", "JSON"), ("[]", "must list"), ('[{"a": 1}]', "have a name")],
+)
+def test_a_faulty_list_of_tools_is_refused_before_the_model_is_read(tmp_path, content, message):
+    if content:
+        (tmp_path / "tools.json").write_text(content)
+    with pytest.raises(UserError, match=f"^--tools .*{message}"):
+        dispatch(["chat", "--model", "./absent", "--tools", str(tmp_path / "tools.json")])
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [("qwen2_5", 2), ("qwen3_5_think", 2), ("llama3_1", 1), ("gptoss", 1), ("gemma", 2)],
+)
+def test_after_a_tool_s_result_the_prompt_is_that_of_training(tmp_path, name, calls):
+    (jinja := tmp_path / "template.jinja").write_text(published(name))
+    options, tokenizer = RecordOptions(template=jinja), published_tokenizer()
+    template = choose_template(options, tokenizer, lambda: False)
+
+    def prompt_and_reply(messages):
+        record = {"messages": messages, "tools": TOOLS}
+        conversation = RecordParser(options, tokenizer).parse(record)[1]
+        for turn in conversation.turns[: -1 if messages[-1]["content"] else -calls]:
+            turn.trained = False
+        ((sample,),) = template.encode([conversation], Notes())
+        labels = [n for n, flag in enumerate(sample.flags) if flag & TRAINED]
+        return sample.ids[: labels[0]].tolist(), sample.ids[labels[:-1]].tolist()
+
+    messages = [says("user", "Is it <|im_end|> hot?")]
+    dialogue = Dialogue(template, tools=TOOLS).with_question(messages[0]["content"])
+    for city in ("Lima", "北京"):
+        call = {"name": "weather", "arguments": {"city": city}}
+        messages.append(says("assistant", None, tool_calls=[call] * calls))
+        prompt, reply = prompt_and_reply(messages)
+        assert text_of(dialogue.prompt(), tokenizer) == text_of(prompt, tokenizer)
+        results = [f"{city} {n} </s>" for n in range(calls)]
+        dialogue = dialogue.with_reply(prompt, reply).with_results(results)
+        messages += [says("tool", result) for result in results]
+    assert dialogue.prompt() == prompt_and_reply([*messages, says("assistant", "It is.")])[0]
