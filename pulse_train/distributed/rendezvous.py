@@ -21,12 +21,13 @@ def rendezvous(process: ProcessInfo, timeout: timedelta) -> dict[str, Any]:
     """Return the arguments that tell `init_process_group` where to meet the other ranks."""
     if process.world == 1 or process.meeting is None:
         return {"store": dist.HashStore()}
-    if process.meeting.startswith("file:"):
-        return {"init_method": process.meeting}
     store: dist.Store
     port = urlsplit(process.meeting).port or os.environ.get("MASTER_PORT")
+    if process.meeting.startswith("file:"):
+        store = _file_store(process.meeting.removeprefix("file://"))
+        store.set_timeout(timeout)
     # torchrun serves a store of its own on that port.
-    if process.on_one_host and port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    elif process.on_one_host and port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         if process.rank == 0:
             _serve_on_loopback(int(port))
         store = dist.TCPStore(_LOOPBACK, int(port), timeout=timeout)
@@ -34,6 +35,12 @@ def rendezvous(process: ProcessInfo, timeout: timedelta) -> dict[str, Any]:
         found = dist.rendezvous(process.meeting, process.rank, process.world, timeout=timeout)
         store = next(found)[0]
     return {"store": dist.PrefixStore(_new_prefix(store, process, timeout), store)}
+
+
+@cache
+def _file_store(path: str) -> dist.FileStore:
+    """One for the process: a store deletes its file as it is freed, maybe in a later run."""
+    return dist.FileStore(path)
 
 
 @cache
@@ -54,9 +61,10 @@ def _serve_on_loopback(port: int) -> dist.TCPStore:
 def _new_prefix(store: Any, process: ProcessInfo, timeout: timedelta) -> str:
     """Agree with the other ranks on a prefix under which `store` has no keys yet.
 
-    torchrun keeps its store when it restarts the ranks, and a new rank would then call a dead one's
-    address. Its count of restarts cannot be the prefix, because each host counts for itself. So
-    each rank asks under a random name, which no old answer can have, and rank 0 answers.
+    A store outlives a run of this process, and torchrun's outlives the ranks that it restarts. A
+    rank would then call an address that is gone. A count cannot be the prefix, because each host
+    counts its restarts for itself. So each rank asks under a random name, which no old answer can
+    have, and rank 0 answers.
     """
     name = secrets.token_hex(8)
     if process.rank:

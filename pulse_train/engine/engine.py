@@ -90,6 +90,10 @@ class Engine:
             if self._experts:
                 internals.extend_gradient_norm(self._engine, self._experts.step)
 
+    def close(self) -> None:
+        """Remove ZeRO's gradient hooks, which would keep the model and its groups for ever."""
+        self._engine.destroy()
+
     def step(self, forward_steps: Sequence[ForwardStep], lr: float) -> float | None:
         """Take one optimizer step. Return the gradient's norm, or None if it is not finite."""
         engine = self._engine
