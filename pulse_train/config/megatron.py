@@ -47,7 +47,6 @@ class IdleOptions(Options):
     num_workers: int | None = _hidden_option()
     use_flash_attn: bool | None = _hidden_option()
     use_flash_attn_v2: bool | None = _hidden_option()
-    recompute_method: str | None = _hidden_option()
     query_key_layer_scaling: bool | None = _hidden_option()
     masked_softmax_fusion: bool | None = _hidden_option()
     bias_gelu_fusion: bool | None = _hidden_option()
@@ -65,6 +64,8 @@ class SynonymOptions(Options):
     deepspeed_activation_checkpointing: bool = option(False, "", hidden=True)
     # "selective" recomputes only the attention weights. We never store those, so it does nothing.
     recompute_granularity: Literal["full", "selective"] | None = _hidden_option()
+    # With "uniform", --recompute-num-layers is the size of a group, and all groups are recomputed.
+    recompute_method: str | None = _hidden_option()
     exit_signal_handler: bool = option(False, "", hidden=True)
 
 

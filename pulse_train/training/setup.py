@@ -86,6 +86,8 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
         check_settings(settings, config.deepspeed_config, Mpu(mesh))
         if idle := idle_flags(config):
             notes.append(f"These flags have no effect here: {' '.join(idle)}")
+        if config.tile_size and not config.recomputes:
+            notes.append("--tile-size has no effect without --checkpoint-activations.")
         for key, ours in _DROPOUTS.items():
             if getattr(spec.hf_config, key, 0) and not getattr(config, ours):
                 notes.append(f"The config's {key} is not applied; {flag(ours)} is.")

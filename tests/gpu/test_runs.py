@@ -126,9 +126,9 @@ def assert_step_is_right(folder, settings):
         ("llama3", {"bf16": True}),
         ("llama3", {"fp16": True}),
         ("mixtral", {"fp32": True}),
-        ("llama2", {"bf16": True, "checkpoint_activations": True}),
+        ("llama2", {"bf16": True, "offload_activations": True, "tile_size": 64}),
         ("llama-biases", {"bf16": True, "zero": 2}),
-        ("mistral", {"bf16": True, "zero": 3}),
+        ("mistral", {"bf16": True, "zero": 3, "checkpoint_activations": True, "tile_size": 32}),
         ("qwen3", {"bf16": True}),
         ("qwen3.5", {"bf16": True}),
         ("gemma4-unified", {"bf16": True}),
@@ -181,6 +181,7 @@ def test_a_deterministic_run_resumes_bit_for_bit(one_step, tmp_path, flags):
 
 
 LAYOUTS = {"zero1": {"zero": 1}, "zero2": {"zero": 2}, "zero3": {"zero": 3}, "tp2": {"tp": 2}}
+LAYOUTS["cp2"] = {"context_parallel_size": 2}
 
 
 def run_layouts(folder, settings, layouts):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from pulse_train import TrainingError
+from pulse_train import TrainConfig, TrainingError, UserError
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.losses.cross_entropy import CrossEntropy
 from pulse_train.model import offload
@@ -97,3 +97,14 @@ def test_a_folder_that_cannot_hold_the_inputs_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(TrainingError, match=r"--offload-activations cannot use .*gone.*TMPDIR"):
         model(None, inputs_for(model))
+
+
+def test_megatrons_uniform_method_recomputes_every_block():
+    def config(**flags):
+        return TrainConfig(model="m", data_path=["d"], recompute_num_layers=1, **flags)
+
+    uniform, block = config(recompute_method="uniform"), config(recompute_method="block")
+    assert uniform.recomputes and uniform.recompute_num_layers is None
+    assert block.recomputes and block.recompute_num_layers == 1
+    with pytest.raises(UserError, match="--no-checkpoint-activations forbids"):
+        config(checkpoint_activations=False)
