@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pulse_train.record_scores import Comparison, RecordScore
+
 
 @dataclass(frozen=True)
 class Score:
@@ -20,6 +22,10 @@ class Score:
     metrics: dict[str, float] = field(default_factory=dict, hash=False)
     #: Whether the data gives some tokens a weight.
     weighted: bool = False
+    #: With `worst`: the records with the highest loss.
+    worst: list[RecordScore] = field(default_factory=list, hash=False)
+    #: With `compare_with`: how the other model does on this set.
+    comparison: Comparison | None = field(default=None, hash=False)
 
     @property
     def perplexity(self) -> float:
@@ -44,3 +50,5 @@ class TrainResult:
     finished: bool
     #: The exported Hugging Face folder, once the run has finished.
     model: Path | None
+    #: The metrics of each step and each score of the whole run, in order. `split` tells which.
+    history: list[dict[str, Any]] = field(default_factory=list, compare=False, repr=False)

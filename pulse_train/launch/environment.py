@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from pulse_train.errors import UserError
 
 #: The ranks of `--nproc` get this variable. It names a folder for their rendezvous and errors.
 WORKSPACE = "PULSE_TRAIN_WORKSPACE"
+#: They get this one if their output is passed on to a notebook.
+NOTEBOOK = "PULSE_TRAIN_NOTEBOOK"
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ def starts_ranks(nproc: int | None) -> bool:
 def command_process() -> str:
     """The host and the id of this process, or under `--nproc` of the one that has started it."""
     return f"{os.uname().nodename}:{os.getppid() if WORKSPACE in os.environ else os.getpid()}"
+
+
+def in_notebook() -> bool:
+    """Whether standard output goes to a notebook's cell. That is no terminal, but shows a bar."""
+    return NOTEBOOK in os.environ or type(sys.stdout).__module__.startswith("ipykernel.")
 
 
 def first_host(hosts: str) -> str:

@@ -22,6 +22,7 @@ class StopReason(IntEnum):
     SIGUSR1 = 3
     SIGTERM = 4
     SIGINT = 5
+    CALLBACK_ERROR = 6
 
 
 @contextmanager

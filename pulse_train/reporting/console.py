@@ -1,4 +1,4 @@
-"""Progress on standard output: a bar on a terminal, and otherwise Megatron's log line."""
+"""Progress on standard output: a bar on a terminal or in a notebook, else Megatron's log line."""
 
 import math
 import sys
@@ -10,6 +10,7 @@ from tqdm import tqdm
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.batch_sizes import BatchSizes
+from pulse_train.launch.environment import in_notebook
 from pulse_train.printing import visible
 from pulse_train.results import Score
 
@@ -22,7 +23,7 @@ class Console:
         self._config, self._ranks, self._progress, self._total = config, ranks, progress, total
         self._pending: list[dict[str, Any]] = []
         self._bar = None
-        if sys.stdout.isatty():
+        if sys.stdout.isatty() or in_notebook():
             self._bar = tqdm(
                 total=total,
                 initial=progress.iteration,

@@ -1,4 +1,4 @@
-"""Rank 0 reports each step and score: to the console, the run directory and the trackers."""
+"""Rank 0 reports each step and score: to the console, run directory, trackers and callbacks."""
 
 import math
 import os
@@ -11,7 +11,8 @@ from typing import Any
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.runs import TrainConfig
 from pulse_train.reporting.console import Console
-from pulse_train.reporting.run_directory import RunDirectory
+from pulse_train.reporting.replies import SAMPLES, SampleReply
+from pulse_train.reporting.run_directory import RunDirectory, finite
 from pulse_train.reporting.trackers.plot import Plot
 from pulse_train.reporting.trackers.tracker import Tracker, chosen_services, open_service
 from pulse_train.results import Score
@@ -23,6 +24,8 @@ class NullReporter:
     def step(self, metrics: dict[str, Any]) -> None: ...
 
     def score(self, split: str, iteration: int, score: Score) -> None: ...
+
+    def samples(self, iteration: int, replies: list[SampleReply]) -> None: ...
 
     def print(self, text: str) -> None: ...
 
@@ -39,7 +42,10 @@ class Reporter(NullReporter):
         ranks: int,
         progress: Progress,
         total: int,
+        notify: Callable[[dict[str, Any]], object],
     ) -> None:
+        """`notify` gets each entry of the run's history as it comes about."""
+        self._notify = notify
         self._directory, self._progress, self._ended = directory, progress, False
         self._trackers: dict[str, Tracker] = {
             name: open_service(name, config, directory, progress)
@@ -56,6 +62,7 @@ class Reporter(NullReporter):
             self._console.step(metrics)
         rate = {"tokens_per_s": metrics["tokens"] / metrics["step_time_s"]}
         self._track("train", metrics | rate)
+        self._notify({"split": "train"} | finite(metrics))
 
     def score(self, split: str, iteration: int, score: Score) -> None:
         line = {"iteration": iteration, **score.as_line()}
@@ -66,6 +73,14 @@ class Reporter(NullReporter):
         self._track(
             series, {key: line[key] for key in ("iteration", "loss", "perplexity", *score.metrics)}
         )
+        self._notify({"split": split} | finite(line))
+
+    def samples(self, iteration: int, replies: list[SampleReply]) -> None:
+        for reply in replies:
+            self._directory.append(SAMPLES, {"iteration": iteration, **reply._asdict()})
+        texts = [reply.as_text() for reply in replies]
+        self.print("\n".join([f"replies at iteration {iteration}:", *texts]))
+        self._each_tracker(lambda tracker: tracker.log_replies(iteration, replies))
 
     def print(self, text: str) -> None:
         with _stop_on_broken_pipe():

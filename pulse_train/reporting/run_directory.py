@@ -19,6 +19,7 @@ from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import TrainingError
 from pulse_train.launch.environment import command_process
 from pulse_train.reporting.provenance import provenance
+from pulse_train.reporting.replies import SAMPLES
 
 #: The format version of `run.json` and of each line in `metrics.jsonl` and `eval.jsonl`.
 VERSION = 1
@@ -61,6 +62,8 @@ class RunDirectory:
                 _write_text(path / "deepspeed.resolved.json", json.dumps(settings, indent=2) + "\n")
             _cut_log(path / "metrics.jsonl", iteration)
             _cut_log(path / "eval.jsonl", -1 if progress.validated is None else progress.validated)
+            if (path / SAMPLES).exists():
+                _cut_log(path / SAMPLES, iteration or -1)
 
     def _write_config(self, text: str) -> None:
         """Write `config.yaml`. If the user has written or edited the one that is there, keep it."""
@@ -87,18 +90,33 @@ class RunDirectory:
             _write_text(self.path / "run.json", json.dumps(self.record, indent=2) + "\n")
 
     def append(self, name: str, line: dict[str, Any]) -> None:
-        # JSON has no NaN.
-        finite = {
-            k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()
-        }
         with writing(self.path / name), (self.path / name).open("a") as file:
-            file.write(json.dumps({**finite, "version": VERSION}) + "\n")
+            file.write(json.dumps({**finite(line), "version": VERSION}) + "\n")
+
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl` and `eval.jsonl`, in the order in which they came about."""
+        entries = []
+        for name in ("metrics.jsonl", "eval.jsonl"):
+            with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+                for text in file:
+                    with suppress(ValueError):  # A power cut can leave zeros in place of a line.
+                        entries.append({"split": "train"} | json.loads(text))
+                        entries[-1].pop("version", None)
+        # The test comes last, but has the step of the best model.
+        return sorted(entries, key=lambda entry: (entry["split"] == "test", entry["iteration"]))
 
     def sync(self) -> None:
         """Flush the metrics to disk, so that a power cut cannot keep a checkpoint without them."""
-        for name in ("metrics.jsonl", "eval.jsonl"):
+        for name in ("metrics.jsonl", "eval.jsonl", *[SAMPLES] * (self.path / SAMPLES).exists()):
             with writing(self.path / name), (self.path / name).open("a") as file:
                 os.fsync(file.fileno())
+
+
+def finite(line: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN, so None stands for it."""
+    return {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()
+    }
 
 
 def record_failure(path: Path, reason: str, process: str) -> None:

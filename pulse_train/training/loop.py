@@ -10,26 +10,47 @@ from pulse_train.errors import TrainingError
 from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.reporting.reporter import NullReporter, Reporter
 from pulse_train.results import TrainResult
+from pulse_train.training.callbacks import Callbacks, Verdict
 from pulse_train.training.global_batch import BatchSource, GlobalBatch, score
+from pulse_train.training.sample_replies import SampleReplies
 from pulse_train.training.schedule import learning_rate
 from pulse_train.training.trainer import Trainer
 
 
-def train_loop(trainer: Trainer, data: BatchSource, monitor: StopMonitor) -> TrainResult:
+def train_loop(
+    trainer: Trainer,
+    data: BatchSource,
+    monitor: StopMonitor,
+    callbacks: Callbacks | None = None,
+    replies: SampleReplies | None = None,
+) -> TrainResult:
     """Take the steps that are left, then validate, save, test and export."""
     config, progress, total = trainer.config, trainer.progress, data.total_steps
-    reporter = NullReporter()
-    with trainer.world.together():
-        if trainer.world.rank == 0:
-            reporter = Reporter(config, trainer.directory, trainer.world.size, progress, total)
+    world, callbacks, reporter = trainer.world, callbacks or Callbacks(), NullReporter()
+    with world.together():
+        if world.rank == 0:
+            directory = trainer.directory
+            reporter = Reporter(config, directory, world.size, progress, total, callbacks.notify)
 
     def due(interval: int) -> bool:
         return bool(interval) and progress.iteration % interval == 0
 
-    with monitor.during_training(), closing(reporter), closing(data.steps(progress)) as steps:
+    def sample() -> list[StopReason]:
+        return replies.report(reporter, monitor) if replies else []
+
+    with (
+        monitor.during_training(),
+        closing(reporter),
+        trainer.saving(),
+        closing(data.steps(progress)) as steps,
+    ):
         if progress.iteration == 0 and data.validates_first:
             _evaluate(trainer, data, "validation", 0, reporter)
-        while progress.iteration < total:
+        # A stop may have cut the replies of this step short.
+        if progress.iteration < total and (progress.iteration == 0 or due(config.eval_interval)):
+            sample()
+        callbacks.agree(world)
+        while progress.iteration < total and not _early_end(trainer, callbacks):
             started = time.perf_counter()
             batch = next(steps, None)
             if batch is None:
@@ -37,32 +58,56 @@ def train_loop(trainer: Trainer, data: BatchSource, monitor: StopMonitor) -> Tra
                 break
             metrics, stops = _step(trainer, batch, total, monitor)
             reporter.step(metrics | _speed(trainer, batch, time.perf_counter() - started))
+            trainer.after_step()
             if progress.iteration == total:
                 break
             if due(config.eval_interval):
                 _evaluate(trainer, data, "validation", progress.iteration, reporter)
+                stops += sample()
+            callbacks.agree(world)
+            if callbacks.verdict is Verdict.FAILED:
+                stops.append(StopReason.CALLBACK_ERROR)
             if due(config.exit_interval):
                 stops.append(StopReason.EXIT_INTERVAL)
-            best = config.load_best_model_at_end and progress.improved
-            if stops or best or due(config.save_interval):
-                trainer.save()
             if stops:
-                reason = max(stops).name
-                reporter.end("stopped", reason)
-                reporter.print(
-                    f"Stopped after step {progress.iteration} ({reason}). The same command resumes."
-                )
-                return TrainResult(progress.iteration, finished=False, model=None)
+                return _stop(trainer, reporter, max(stops).name)
+            if due(config.save_interval) or (config.load_best_model_at_end and progress.improved):
+                trainer.save(background=True)
+        if reason := _early_end(trainer, callbacks) if progress.iteration < total else None:
+            reporter.print(f"Finishing after step {progress.iteration} of {total} ({reason}).")
         _evaluate(trainer, data, "validation", progress.iteration, reporter)
         trainer.save()
-        iteration = trainer.load_final_weights()
-        # The test comes first, so that the model card has its scores.
-        _evaluate(trainer, data, "test", iteration, reporter)
-        model = trainer.export(iteration)
-        reporter.end("finished")
-        if model:
-            reporter.print(f"The model of step {iteration} is in {model}")
-        return TrainResult(progress.iteration, finished=True, model=model)
+        sample()
+        return _finish(trainer, data, reporter, reason)
+
+
+def _early_end(trainer: Trainer, callbacks: Callbacks) -> str | None:
+    """Why the run finishes before its last step, if it does."""
+    if trainer.progress.out_of_patience(trainer.config.early_stopping_patience):
+        return "EARLY_STOPPING"
+    return "CALLBACK" if callbacks.verdict is Verdict.FINISH else None
+
+
+def _stop(trainer: Trainer, reporter: NullReporter, reason: str) -> TrainResult:
+    iteration = trainer.progress.iteration
+    trainer.save()
+    reporter.end("stopped", reason)
+    reporter.print(f"Stopped after step {iteration} ({reason}). The same command resumes.")
+    return TrainResult(iteration, finished=False, model=None)
+
+
+def _finish(
+    trainer: Trainer, data: BatchSource, reporter: NullReporter, reason: str | None
+) -> TrainResult:
+    """Test and export the last weights, or the best."""
+    iteration = trainer.load_final_weights()
+    # The test comes first, so that the model card has its scores.
+    _evaluate(trainer, data, "test", iteration, reporter)
+    model = trainer.export(iteration)
+    reporter.end("finished", reason)
+    if model:
+        reporter.print(f"The model of step {iteration} is in {model}")
+    return TrainResult(trainer.progress.iteration, finished=True, model=model)
 
 
 def _step(
@@ -122,4 +167,4 @@ def _evaluate(
             reporter.score(split, iteration, result)
             scores.append(result)
     if split == "validation" and scores:
-        progress.validated, progress.validation_loss = iteration, scores[0].loss
+        progress.record_validation(scores[0].loss)

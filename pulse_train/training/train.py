@@ -1,88 +1,128 @@
 """What each rank of `pulse-train train` does."""
 
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 from pulse_train.config.objective import WITH_REFERENCE
+from pulse_train.config.options import flag
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.account import left_out_warning
 from pulse_train.data.dataset.loading import load_data
 from pulse_train.data.dataset.sampler import StepSampler
-from pulse_train.data.readers.sources import find_sources
+from pulse_train.data.readers.in_memory import GivenData
 from pulse_train.engine.engine import zero_init
 from pulse_train.engine.modules import PipelineStage
 from pulse_train.errors import UserError
-from pulse_train.launch.signals import StopMonitor
+from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.losses.base import SideSums
 from pulse_train.losses.objectives import choose_loss
 from pulse_train.replies import LossFunction
 from pulse_train.reporting.run_directory import writing
 from pulse_train.results import TrainResult
 from pulse_train.training.batch_builder import BatchBuilder
+from pulse_train.training.callbacks import Callbacks
 from pulse_train.training.compatibility import as_begun, compatibility_notes
+from pulse_train.training.data_sources import refuse_different_data, shared_sources
 from pulse_train.training.dataset_batches import DatasetBatches
-from pulse_train.training.downloads import once_per_host
 from pulse_train.training.loop import train_loop
 from pulse_train.training.reference import ReferencePass
+from pulse_train.training.release import closing_engine, free_memory
+from pulse_train.training.sample_prompts import read_prompts
+from pulse_train.training.sample_replies import SampleReplies
 from pulse_train.training.schedule import batch_sizes, schedule_notes, total_steps, warmup_outlasts
-from pulse_train.training.setup import set_up
+from pulse_train.training.setup import RunSetup, set_up
 from pulse_train.training.template_date import template_date
 from pulse_train.training.trainer import Trainer, run_directory
 
 
 def train_as_rank(
-    config: TrainConfig, monitor: StopMonitor, loss_function: LossFunction | None = None
+    config: TrainConfig,
+    monitor: StopMonitor,
+    loss_function: LossFunction | None = None,
+    given: GivenData | None = None,
+    callbacks: Callbacks | None = None,
 ) -> TrainResult:
     with set_up(as_begun(config), choose_layout=True) as setup, run_directory(setup) as path:
-        config, mesh, world = setup.config, setup.mesh, setup.mesh.world
-        length = config.seq_length
-        assert length is not None
-        date = template_date(config, world)
-        sources = once_per_host(world, find_sources, config)
-        with world.together():
-            batch_sizes(config)  # A mistake in the ramp-up should not wait for the tokenizer.
-            data = load_data(config, setup.model_source.tokenizer, length, sources, date)
-            sampler = StepSampler(
-                data.train, length, config.global_batch_size, config.seed, config.rampup_batch_size
-            )
-            efficiency = sampler.packing_efficiency()
-        if len(set(world.gather(data.train.fingerprint))) > 1:
-            raise UserError("The hosts see different data under --data-path. Give all the same.")
-        if config.load_best_model_at_end and (not data.valid or config.eval_iters == 0):
-            raise UserError("--load-best-model-at-end needs validation: give --valid-data-path.")
-        world.print(*data.describe())
-        if data.train.weights:
-            world.print(f"The weights are shares of the {data.train.weighed_by}.")
-        world.print(*left_out_warning(data.corpora().values()), file=sys.stderr)
-        trainer = Trainer(setup, path, data.template, data.train.fingerprint, bool(loss_function))
-        reference = ReferencePass(trainer) if config.objective in WITH_REFERENCE else None
-        trainer.directory.gpu_memory = setup.gpu_memory
-        with world.together():
-            total = total_steps(config, sampler, trainer.progress)
-            passes = ", ".join(f"{name} {n:.2f}" for name, n in sampler.passes(total).items())
-            if world.rank == 0:
-                with writing(path):
-                    data.write_account(path)
-        world.print(f"steps: {total}; packing efficiency: {efficiency:.1%}; passes: {passes}")
-        world.print(*compatibility_notes(config, bool(data.train.weights)))
-        world.print(*schedule_notes(config, total))
-        if warning := warmup_outlasts(config, total):
-            world.print(warning, file=sys.stderr)
-        with zero_init(setup.settings, mesh):
-            model = setup.build_model()
-        module = PipelineStage(model, mesh) if mesh.size("pipeline") > 1 else model
-        trainer.start(module, total, next((c.fingerprint for c in data.valid.values()), None))
-        table: dict[int, SideSums] = {}
-        loss = choose_loss(config, data.has_token_weights, table, loss_function)
-        builder = BatchBuilder(model, loss, config, mesh, trainer.engine.score)
-        batches, progress = DatasetBatches(data, sampler, builder, config, total), trainer.progress
+        result = _train(setup, path, monitor, loss_function, given, callbacks or Callbacks())
+        free_memory(setup.model_config)
+        return result
+
+
+def _train(
+    setup: RunSetup,
+    path: Path,
+    monitor: StopMonitor,
+    loss_function: LossFunction | None,
+    given: GivenData | None,
+    callbacks: Callbacks,
+) -> TrainResult:
+    config, mesh, world = setup.config, setup.mesh, setup.mesh.world
+    length = config.seq_length
+    assert length is not None
+    date = template_date(config, world)
+    sources = shared_sources(config, world, given)
+    with world.together():
+        batch_sizes(config)  # A mistake in the ramp-up should not wait for the tokenizer.
+        data = load_data(config, setup.model_source.tokenizer, length, sources, date)
+        sampler = StepSampler(
+            data.train, length, config.global_batch_size, config.seed, config.rampup_batch_size
+        )
+        efficiency = sampler.packing_efficiency()
+    refuse_different_data(data, world, given)
+    if config.load_best_model_at_end and (not data.valid or config.eval_iters == 0):
+        asks = (
+            "early_stopping_patience"
+            if config.early_stopping_patience
+            else "load_best_model_at_end"
+        )
+        raise UserError(f"{flag(asks)} needs validation: give --valid-data-path or --split.")
+    world.print(*data.describe())
+    if data.train.weights:
+        world.print(f"The weights are shares of the {data.train.weighed_by}.")
+    world.print(*left_out_warning(data.corpora().values()), file=sys.stderr)
+    prompts = read_prompts(config, data, world)
+    trainer = Trainer(setup, path, data.template, data.train.fingerprint, bool(loss_function))
+    reference = ReferencePass(trainer) if config.objective in WITH_REFERENCE else None
+    trainer.directory.gpu_memory = setup.gpu_memory
+    with world.together():
+        total = total_steps(config, sampler, trainer.progress)
+        passes = ", ".join(f"{name} {n:.2f}" for name, n in sampler.passes(total).items())
+        if world.rank == 0:
+            with writing(path):
+                data.write_account(path)
+    world.print(f"steps: {total}; packing efficiency: {efficiency:.1%}; passes: {passes}")
+    world.print(*compatibility_notes(config, bool(data.train.weights)))
+    world.print(*schedule_notes(config, total))
+    if warning := warmup_outlasts(config, total):
+        world.print(warning, file=sys.stderr)
+    world.print(*config.patience_warning(total), file=sys.stderr)
+    with zero_init(setup.settings, mesh):
+        model = setup.build_model()
+    module = PipelineStage(model, mesh) if mesh.size("pipeline") > 1 else model
+    trainer.start(module, total, next((c.fingerprint for c in data.valid.values()), None))
+    table: dict[int, SideSums] = {}
+    loss = choose_loss(config, data.has_token_weights, table, loss_function)
+    builder = BatchBuilder(model, loss, config, mesh, trainer.engine.score)
+    batches, progress = DatasetBatches(data, sampler, builder, config, total), trainer.progress
+    with closing_engine(trainer.engine, world):
+        stop = None
         if reference:
             stop = reference.run(builder, batches.examples_ahead(progress), table, monitor)
-            if stop is not None:
-                with world.together():
-                    if world.rank == 0:
-                        trainer.directory.set_status("stopped", progress.iteration, stop.name)
-                world.print(
-                    f"Stopped in the reference pass ({stop.name}). The same command resumes."
-                )
-                return TrainResult(progress.iteration, finished=False, model=None)
-        return train_loop(trainer, batches, monitor)
+        if stop is None:
+            replies = SampleReplies(prompts, data.template, trainer, model, builder)
+            result = train_loop(trainer, batches, monitor, callbacks, replies)
+        else:
+            result = _stop_in_reference_pass(trainer, stop)
+    callbacks.agree(world)  # One may have failed on the last scores.
+    history = trainer.directory.history() if world.rank == 0 else []
+    return replace(result, history=world.broadcast(history))
+
+
+def _stop_in_reference_pass(trainer: Trainer, stop: StopReason) -> TrainResult:
+    world, iteration = trainer.world, trainer.progress.iteration
+    with world.together():
+        if world.rank == 0:
+            trainer.directory.set_status("stopped", iteration, stop.name)
+    world.print(f"Stopped in the reference pass ({stop.name}). The same command resumes.")
+    return TrainResult(iteration, finished=False, model=None)

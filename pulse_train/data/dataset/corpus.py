@@ -137,8 +137,8 @@ class Corpus:
         trained[0] = False
         if (weights := store.weights(entry)) is not None:
             weights = np.concatenate([weights[head_start:head_stop], weights[start:stop]])
-        rejected = bool(flags[0] & REJECTED)
-        return Sample(ids, trained, held.source, self.origin(number), weights, rejected)
+        rejected, record = bool(flags[0] & REJECTED), int(store.index["record"][entry])
+        return Sample(ids, trained, held.source, self.origin(number), weights, rejected, record)
 
     def example(self, number: int, seed: list[int] | None = None) -> Example:
         """The example that sample `number` forms. For training, `seed` seeds any BPE dropout."""

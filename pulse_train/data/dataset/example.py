@@ -22,6 +22,8 @@ class Sample:
     weights: NDArray[np.float32] | None = None
     #: Whether its labels are a pair's rejected reply, or a reply that is labelled as bad.
     rejected: bool = False
+    #: The number of its record in its file, from 0. A line may hold several records.
+    record: int = 0
 
     @property
     def num_labels(self) -> int:

@@ -51,5 +51,5 @@ class PreferenceCorpus(Corpus):
         prompt, reply = slice(own.trained.argmax()), slice(partner.trained.argmax(), None)
         ids = np.concatenate([own.ids[prompt], partner.ids[reply]])[: self._limit]
         trained = np.concatenate([own.trained[prompt], partner.trained[reply]])[: self._limit]
-        sample = Sample(ids, trained, own.source, own.origin)
+        sample = Sample(ids, trained, own.source, own.origin, record=own.record)
         return Example((sample,), int(self.mismatched_keys[number]))

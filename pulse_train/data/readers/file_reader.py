@@ -7,7 +7,7 @@ from typing import IO
 
 from pulse_train.config.data import RecordOptions
 from pulse_train.data.formats.conversation import BadRecord, Notes
-from pulse_train.data.readers import json_text, records, tables
+from pulse_train.data.readers import in_memory, json_text, records, tables
 from pulse_train.data.readers.files import DataFile
 from pulse_train.data.readers.megatron_index import MAGIC, MegatronIndex
 from pulse_train.data.readers.records import RawRecord
@@ -25,7 +25,7 @@ class FileReader:
         self, file: DataFile, options: RecordOptions, is_format: Callable[[list[str]], bool]
     ) -> None:
         self._path, self._name, self._suffix_kind = file.path, file.name, file.suffix_kind()
-        self._options, self._is_format = options, is_format
+        self._options, self._is_format, self._from_memory = options, is_format, file.from_memory
         #: The share of the file that has been read.
         self.progress = 0.0
         self.notes = Notes()
@@ -61,6 +61,10 @@ class FileReader:
             from pulse_train.data.readers.arrow import read_table
 
             for record, progress in read_table(self._path, self._name, magic):
+                self.progress = progress
+                yield record
+        elif self._from_memory:
+            for record, progress in in_memory.read_rows(self._path, self._name):
                 self.progress = progress
                 yield record
         else:

@@ -23,6 +23,8 @@ class DataFile(NamedTuple):
     #: The name that messages use.
     name: str
     path: Path
+    #: It holds the rows of an argument of the Python API, and has that argument's name.
+    from_memory: bool = False
 
     def parts(self) -> list[Path]:
         """Its files on disk: one, or the .idx and the .bin of a Megatron data set."""

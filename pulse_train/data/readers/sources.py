@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pulse_train.config.data import DataOptions
 from pulse_train.data.readers.files import DataFile, exists, find_files, is_prepared
+from pulse_train.data.readers.in_memory import GivenData
 from pulse_train.data.readers.registry import DatasetRegistry
 from pulse_train.errors import UserError
 
@@ -35,9 +36,25 @@ class AllSources(NamedTuple):
     test: dict[str, list[DataSource]]
 
 
-def find_sources(options: DataOptions) -> AllSources:
-    """Find every file that the flags name. This downloads the data sets from the hub."""
-    return AllSources(training_sources(options), validation_sets(options), testing_sets(options))
+def find_sources(options: DataOptions, given: GivenData | None = None) -> AllSources:
+    """Find every file that the flags name. This downloads the data sets from the hub.
+
+    If training data is `given`, the flags name none. `with_given` then adds it.
+    """
+    training = [] if given and given.training else training_sources(options)
+    return AllSources(training, validation_sets(options), testing_sets(options))
+
+
+def with_given(found: AllSources, given: GivenData) -> AllSources:
+    """Add the data that the Python API was given. Its validation sets come first."""
+    for name in given.validation.keys() & found.validation.keys():
+        raise UserError(
+            f"valid_data and the config both have a set called {name}. Name one otherwise, as in "
+            'valid_data={"mine": rows}.'
+        )
+    training = [DataSource(file.name, files=[file]) for file in filter(None, [given.training])]
+    sets = {name: [DataSource(file.name, files=[file])] for name, file in given.validation.items()}
+    return AllSources(training + found.training, sets | found.validation, found.test)
 
 
 def training_sources(options: DataOptions) -> list[DataSource]:

@@ -24,6 +24,7 @@ from pulse_train.data.store.writer import StoreWriter
 from pulse_train.data.tokenization import encoder as encoding
 from pulse_train.data.tokenization.encoder import RecordEncoder, chunks
 from pulse_train.errors import UserError
+from pulse_train.launch.environment import in_notebook
 from pulse_train.printing import visible
 
 #: The options that change a file's tokens, apart from those of the template.
@@ -129,10 +130,11 @@ def _write_store(
 ) -> None:
     reader = FileReader(file, encoder.options, encoder.parser.is_format)
     bar_format = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    hidden = False if in_notebook() else None  # With None, tqdm draws only on a terminal.
     with (
         closing(StoreWriter(folder, encoder.template.tokenizer.size)) as writer,
         tqdm(
-            desc=visible(file.name), total=1, bar_format=bar_format, leave=False, disable=None
+            desc=visible(file.name), total=1, bar_format=bar_format, leave=False, disable=hidden
         ) as bar,
     ):
         _refuse_bad_records(file, writer.set_aside(), encoder)
@@ -165,6 +167,8 @@ def _refuse_bad_records(
         return
     # A JSON array may be all on one line.
     which = f" (record {record.record + 1})" if record.record >= record.line else ""
+    if file.from_memory:
+        which = f" (the row at index {record.record})"
     advice = " Fix the record, or set such records aside with --skip-bad-records."
     raise UserError(
         f"{file.name}:{record.line}{which}: {record.message.rstrip('.')}."

@@ -1,0 +1,68 @@
+"""What the ranks of `--nproc` send as they run: rank 0's questions, and a notebook's output."""
+
+import codecs
+import os
+from collections.abc import Callable
+from functools import cache
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import IO, Any
+
+#: Rank 0 gets this variable. It holds the descriptor of its end of the connection.
+_QUESTIONS = "PULSE_TRAIN_QUESTIONS"
+
+
+class Relay:
+    """The side of the process that starts the ranks."""
+
+    def __init__(self) -> None:
+        #: What to do when each source is ready. It raises `EOFError` once the source has ended.
+        self._readers: dict[Any, Callable[[], None]] = {}
+
+    def answer(self, function: Callable[[Any], Any]) -> tuple[Connection, dict[str, str]]:
+        """Answer `ask_parent` by `function`. Return the end and the variables for rank 0."""
+        ours, theirs = Pipe()
+        self._readers[ours] = lambda: ours.send(function(ours.recv()))
+        return theirs, {_QUESTIONS: str(theirs.fileno())}
+
+    def copy(self, pipe: IO[bytes], stream: IO[str]) -> None:
+        """Write to `stream` what a rank writes to `pipe`."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+        def read() -> None:
+            if not (data := os.read(pipe.fileno(), 1 << 16)):
+                raise EOFError
+            stream.write(decoder.decode(data))
+            stream.flush()
+
+        # First, so that what a rank has printed appears before what a callback then prints.
+        self._readers = {pipe: read, **self._readers}
+
+    def serve(self, seconds: float) -> bool:
+        """Wait up to `seconds` for the ranks to send something. Return whether they have."""
+        ready = wait(list(self._readers), seconds)
+        for source in [source for source in self._readers if source in ready]:
+            try:
+                self._readers[source]()
+            except (EOFError, ConnectionError):
+                del self._readers[source]
+                source.close()
+        return bool(ready)
+
+    def close(self) -> None:
+        for source in self._readers:
+            source.close()
+
+
+def parent_answers() -> bool:
+    return _QUESTIONS in os.environ
+
+
+def ask_parent(question: Any) -> Any:
+    """On rank 0, return the answer of the function that `Relay.answer` was given."""
+    _connection().send(question)
+    return _connection().recv()
+
+
+@cache
+def _connection() -> Connection:
+    return Connection(int(os.environ[_QUESTIONS]))
