@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pulse_train.config.plan import PlanConfig
+from pulse_train.estimator.job import SWITCHES
 from pulse_train.estimator.search import estimates, job_of
 from tests.support.dialogues import write_jsonl
 from tests.support.models import make_model
@@ -33,8 +34,10 @@ SIZES = {
     "num_hidden_layers": 6,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
-    "max_position_embeddings": 2048,
+    "max_position_embeddings": 8192,
 }
+#: One sequence in a step, and so long that the activations are most of the memory.
+LONG = {"zero": 0, "seq_length": 8192, "global_batch_size": 1}
 #: bf16 is slow on most CPUs, and so gets short sequences.
 LAYOUTS: dict[str, dict[str, Any]] = {
     "one-process": {"zero": 0, "global_batch_size": 2},
@@ -49,6 +52,13 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "bf16-zero3": {"ranks": 2, "zero": 3, "bf16": True, "seq_length": 64},
     "qlora": {"zero": 0, "lora_rank": 16, "quantize": "nf4", "global_batch_size": 2},
     "mixtral-tp2": {"ranks": 2, "tp": 2, "zero": 0, "variant": "mixtral", "global_batch_size": 2},
+    "long-tiled": LONG | {"checkpoint_activations": True},
+    "long-untiled": LONG | {"checkpoint_activations": True, "tile_size": 0},
+    "long-some-layers": LONG | {"recompute_num_layers": 4},
+    "long-offloaded": LONG | {"offload_activations": True},
+    "long-cp2": LONG | {"ranks": 2, "context_parallel_size": 2},
+    "long-cp4-tiled": LONG
+    | {"ranks": 4, "context_parallel_size": 4, "checkpoint_activations": True},
 }
 
 
@@ -57,7 +67,7 @@ class TensorMemory(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._now = 0
+        self.peak = self.held = 0
         self._alive: set[int] = set()
 
     def __torch_dispatch__(
@@ -70,14 +80,14 @@ class TensorMemory(TorchDispatchMode):
                 # What cannot be resized is a mapped file, or NumPy's.
                 if id(storage) not in self._alive and storage.resizable():
                     self._alive.add(id(storage))
-                    self._now += storage.nbytes()
+                    self.held += storage.nbytes()
                     weakref.finalize(storage, self._forget, id(storage), storage.nbytes())
-        self.peak = max(self.peak, self._now)
+        self.peak = max(self.peak, self.held)
         return result
 
     def _forget(self, key: int, size: int) -> None:
         self._alive.remove(key)
-        self._now -= size
+        self.held -= size
 
 
 def peak_of_rank(settings: dict[str, Any]) -> int:
@@ -88,9 +98,8 @@ def peak_of_rank(settings: dict[str, Any]) -> int:
 
 def compare(folder: Path, layout: dict[str, Any], sizes: dict[str, int]) -> tuple[float, int]:
     """The estimate, and the busiest rank's peak over loading, two steps and a checkpoint."""
-    switches = ("checkpoint_activations", "sequence_parallel", "offload_optimizer", "offload_param")
-    settings = {"tp": 1, "pp": 1, "seq_length": 512, "global_batch_size": 4}
-    settings |= dict.fromkeys(switches, False) | layout
+    settings = {"tp": 1, "pp": 1, "context_parallel_size": 1, "seq_length": 512}
+    settings |= {"global_batch_size": 4, **dict.fromkeys(SWITCHES, False)} | layout
     ranks, variant = settings.pop("ranks", 1), settings.pop("variant", "llama2")
     model = {"model": str(make_model(folder / "model", variant, **sizes))}
     config = PlanConfig(**spelt_out(settings | model), gpus=ranks, gpu_memory=1, device="cpu")

@@ -1,126 +1,105 @@
 """`pulse-train plan`."""
 
 import json
-import math
 import sys
-from collections.abc import Iterator
+from dataclasses import replace
 
-from pulse_train.config.options import flag
+from pulse_train.commands.plan_report import PlanReport, RunLength, why_nothing_fits
+from pulse_train.config.options import amended, flag
 from pulse_train.config.plan import PlanConfig
+from pulse_train.data.dataset.sampler import StepSampler
+from pulse_train.data.tokenization.tokenizer import read_tokenizer
 from pulse_train.errors import UserError
-from pulse_train.estimator.job import Job
-from pulse_train.estimator.ranking import GIB, host_room, leanest, need, ranked, room
-from pulse_train.estimator.search import Estimate, estimates, job_of
-from pulse_train.model.config import DTYPES
-from pulse_train.model.tensors import tensor_specs
+from pulse_train.estimator.data_sample import data_sample
+from pulse_train.estimator.job import OFFLOADS, Job
+from pulse_train.estimator.longest import SHORTEST, longest
+from pulse_train.estimator.ranking import fewest_recomputed, fits, leanest, ranked
+from pulse_train.estimator.search import Estimate, estimate_of, estimates, job_of
+from pulse_train.estimator.work import Workload, WorkOf, full_sequences
+from pulse_train.hub import open_folder, open_model
+from pulse_train.model.rope_scaling import flags_to_reach, rope_flags
 from pulse_train.printing import show
-
-_UNITS = {"GiB": GIB, "MiB": 1 << 20}
+from pulse_train.training.schedule import batch_sizes, sampled_steps
 
 
 def plan(config: PlanConfig) -> None:
-    job = job_of(config)
+    job, length_flags, remarks = job_of(config), "", []
+    if config.longest:
+        job, length_flags, remarks = _at_its_longest(job, config)
     everything = estimates(job, config)
-    fitting: dict[object, Estimate] = {}
-    for estimate in ranked(everything, config):
-        fitting.setdefault(estimate.candidate.layout, estimate)
+    fitting = [each for each in everything if fits(each, config)]
     if not fitting:
-        raise UserError(_why_nothing_fits(job, config, leanest(everything, config)))
+        raise UserError(why_nothing_fits(job, config, leanest(everything, config)))
     for name in ("deepspeed_config", "adapter", "tokenizer" if config.model else None):
         if name and getattr(config, name):
             print(f"The estimates take no account of {flag(name)}.", file=sys.stderr)
-    best = list(fitting.values())[: config.top]
+    work_of, run = _with_data(job, config)
+    if run:
+        fitting = [estimate_of(job, each.candidate, config, work_of) for each in fitting]
+    by_layout: dict[object, Estimate] = {}
+    for each in ranked(fitting, config):
+        by_layout.setdefault(each.candidate.layout, each)
+    best = list(by_layout.values())[: config.top]
+    report = PlanReport(job, config, run, length_flags)
+    listed = [(each, fewest_recomputed(job, each, config, work_of)) for each in best]
     if config.json:
-        for estimate in best:
-            print(json.dumps(_record(job, config, estimate)))
-        return
-    unit = "GiB" if best[0].memory.total >= GIB else "MiB"
-    show(_heading(job, config, unit))
-    for place, estimate in enumerate(best, 1):
-        print(f"\n{_paragraph(job, config, estimate, place, best[0].seconds, _UNITS[unit])}")
-    for remark in _remarks(config, best[0]):
-        print(f"\n{remark}")
+        for pair in listed:
+            print(json.dumps(report.record(*pair)))
+    else:
+        show("\n\n".join([*remarks, *report.paragraphs(listed)]))
 
 
-def _why_nothing_fits(job: Job, config: PlanConfig, least: Estimate) -> str:
-    limits, needs = f"{room(config) / GIB:.1f} GiB", f"{need(least, config) / GIB:.1f} GiB"
-    if config.host_memory is not None:
-        limits += f", and {host_room(config) / GIB:.1f} on its host,"
-        needs += f", and {least.memory.host / GIB:.1f} on its host"
-    lora = "--quantize nf4" if config.lora_rank else "--lora-rank 16"
-    return (
-        f"No layout fits in the {limits} that a rank has for tensors. The leanest needs {needs}:\n"
-        f"  {_flags(job, config, least)}\nTry more {_ranks(config)}"
-        f"{'' if job.model.quantization else f', {lora}'} or a smaller --seq-length."
+def _at_its_longest(job: Job, config: PlanConfig) -> tuple[Job, str, list[str]]:
+    """Return the job at the longest length that fits, the flags for that, and the answer."""
+    if (length := longest(job, config)) is None:
+        return replace(job, seq_length=SHORTEST), "", []
+    spec = job.model.spec
+    # A larger base allows any length by itself.
+    by_base = config.rotary_base and not config.rope_scaling
+    rope = (
+        rope_flags(vars(config)) if by_base else flags_to_reach(spec, length, config.rope_scaling)
     )
+    lines = [f"The longest sample that fits has about {length:,} tokens."]
+    if not any(getattr(config, name) for name in OFFLOADS):
+        resident = longest(job, amended(config, **dict.fromkeys(OFFLOADS, False)))
+        if resident != length:
+            lines[0] += f" Without offload: {f'{resident:,}' if resident else 'none'}."
+    if length > spec.max_length:
+        lines.append(
+            f"The model has {spec.max_length:,} positions. The rope flags below extend it, and "
+            "only training on long samples teaches it to use them."
+        )
+    flags = f"--seq-length {length} {rope}".strip()
+    return replace(job, seq_length=length), flags, ["\n".join(lines)]
 
 
-def _ranks(config: PlanConfig) -> str:
-    return "GPUs" if config.device == "cuda" else "processes"
+def _with_data(job: Job, config: PlanConfig) -> tuple[WorkOf, RunLength | None]:
+    if not (config.data_path or config.train_datasets):
+        return full_sequences, None
+    config = amended(config, seq_length=job.seq_length, global_batch_size=job.global_batch_size)
+    try:
+        return _read_data(job, config)
+    except UserError as error:
+        # A run's config is often planned on another machine than the one that has the data.
+        show(f"WARNING: The times are for full sequences, not your data. {error}", file=sys.stderr)
+        return full_sequences, None
 
 
-def _flags(job: Job, config: PlanConfig, estimate: Estimate) -> str:
-    """The flags for `train`. They include the global batch size, whose default differs there."""
-    words = [estimate.candidate.flags(), f"--global-batch-size {job.global_batch_size}"]
-    if 1 < config.gpus <= config.gpus_per_node:
-        words.append(f"--nproc {config.gpus}")
-    return " ".join(words)
-
-
-def _remarks(config: PlanConfig, best: Estimate) -> Iterator[str]:
-    if config.gpus > config.gpus_per_node:
-        hosts = math.ceil(config.gpus / config.gpus_per_node)
-        yield f"Start {config.gpus} processes on {hosts} hosts, with srun or a hostfile."
-    if best.memory.host and config.device == "cuda":
-        size = best.memory.host * min(config.gpus, config.gpus_per_node) / GIB
-        lora = "" if config.lora_rank else " --lora-rank 16 needs far less."
-        check = " Check that it has the RAM." * (config.host_memory is None)
-        yield f"Layout 1 offloads {size:.1f} GiB to a host.{check}{lora}"
-
-
-def _record(job: Job, config: PlanConfig, estimate: Estimate) -> dict[str, object]:
-    memory = estimate.memory._asdict() | {"total": estimate.memory.total}
-    sent = estimate.traffic._asdict()
-    if estimate.candidate.layout.expert == 1:
-        del sent["expert"]
-    return {
-        "flags": _flags(job, config, estimate),
-        "memory": {part: round(size) for part, size in memory.items()},
-        "traffic": {axis: round(size) for axis, size in sent.items()},
-        "bubble": estimate.bubble,
-        "step_time_s": estimate.seconds,
-    }
-
-
-def _heading(job: Job, config: PlanConfig, unit: str) -> str:
-    sizes = [(math.prod(t.shape), t.trained) for t in tensor_specs(job.model).values()]
-    trained = sum(size for size, trains in sizes if trains)
-    precision = next(name for name, dtype in DTYPES.items() if dtype == job.model.dtype)
-    return (
-        f"{job.model.spec.model_type} in {precision}; parameters: {trained:,} trainable of "
-        f"{sum(size for size, _ in sizes):,}\n"
-        f"A step: {job.global_batch_size} x {job.seq_length} tokens; "
-        f"{_ranks(config)}: {config.gpus} x {config.gpu_memory:g} GiB, "
-        f"of which {room(config) / GIB:.1f} for tensors.\n"
-        f"All figures are estimates for the busiest rank, with sizes in {unit}."
-    )
-
-
-def _paragraph(
-    job: Job, config: PlanConfig, estimate: Estimate, place: int, fastest: float, unit: int
-) -> str:
-    layout, memory = estimate.candidate.layout, estimate.memory
-    verdict = "recommended" if place == 1 else f"{estimate.seconds / fastest:.2f} times as long"
-    parts = [f"{name} {size / unit:.1f}" for name, size in memory._asdict().items()][:-1]
-    host = f"; {memory.host / unit:.1f} in host memory" if memory.host else ""
-    sent = [
-        f"{axis} {size / unit:.1f}" for axis, size in estimate.traffic._asdict().items() if size
-    ]
-    experts = f"experts over {layout.expert}, " * (layout.expert > 1)
-    return (
-        f"{place}. tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}, "
-        f"{experts}ZeRO {layout.zero} ({verdict})\n"
-        f"   {_flags(job, config, estimate)}\n"
-        f"   memory {memory.total / unit:.1f} = {' + '.join(parts)}{host}\n"
-        f"   bubble {estimate.bubble:.0%}; sent in a step: {', '.join(sent) or 'nothing'}"
-    )
+def _read_data(job: Job, config: PlanConfig) -> tuple[WorkOf, RunLength]:
+    if config.tokenizer:
+        folder = open_folder(config.tokenizer, "--tokenizer")
+    else:
+        folder = open_model(str(config.model), config.revision)
+    length, noisy = job.seq_length, config.attention_dropout or config.neftune_noise_alpha
+    shares = job.share_prefixes and job.model.spec.shares_prefixes(length)
+    with data_sample(config, read_tokenizer(folder)) as sample:
+        corpus = sample.load(config, length).train
+        sampler = StepSampler(
+            corpus, length, job.global_batch_size, config.seed, config.rampup_batch_size
+        )
+        workload = Workload(
+            job, sampler, shares and not (noisy or job.model.noisy), partial=sample.scale > 1
+        )
+        steps = sampled_steps(config, corpus, sample.scale)
+        full_steps = batch_sizes(config).packs_in(steps) / job.global_batch_size
+        return workload.work, RunLength(corpus, sample.scale, steps, full_steps)

@@ -9,15 +9,17 @@ from pulse_train.config.runs import TrainConfig
 
 @dataclass(kw_only=True)
 class PlanConfig(TrainConfig):
-    """List the layouts in which a model fits on your GPUs, from its config alone.
+    """List the layouts in which a model fits on your GPUs, the fastest first.
 
     It takes the flags of `train`, and reads those for the lengths, batch sizes, precision, LoRA
     and quantization. A flag of the layout that you give is kept, and the others are searched,
     whatever their defaults below; so is --micro-batch-size. Without --global-batch-size, a step
-    has four times --micro-batch-size sequences for each GPU.
+    has four times --micro-batch-size sequences for each GPU. With --data-path, the times are those
+    of your own samples. No weights are read.
 
     example:
       pulse-train plan --model Qwen/Qwen2.5-7B --gpus 8 --gpu-memory 80 --seq-length 4096
+      pulse-train plan --model Qwen/Qwen2.5-7B --gpus 8 --gpu-memory 80 --longest
     """
 
     gpus: int = option(REQUIRED, "the number of GPUs in all", minimum=1)
@@ -34,5 +36,6 @@ class PlanConfig(TrainConfig):
     )
     gpu_tflops: float = option(150.0, "what a GPU sustains in training", above=0)
     device: Literal["cuda", "cpu"] = option("cuda", "with cpu, each GPU stands for a process")
+    longest: bool = option(False, "find the longest --seq-length that fits, and its flags")
     top: int = option(5, "how many layouts to list", minimum=1)
     json: bool = option(False, "print one JSON object for each layout, with sizes in bytes")

@@ -22,18 +22,19 @@ def kept_by_block(job: Job, candidate: Candidate, block: BlockSizes) -> float:
     if isinstance(block.attention, RecurrentSizes):
         attention = _kept_by_recurrence(job, block.attention)
     else:
-        attention = _kept_by_attention(job, block.attention)
+        attention = _kept_by_attention(job, block.attention, candidate.layout.context)
     return job.width * inputs + attention + dropout + kept_by_mlps(job, block)
 
 
-def _kept_by_attention(job: Job, layer: AttentionSizes) -> float:
-    # q and the output, then k and v.
-    values = 2 * layer.query + 2 * layer.kv
+def _kept_by_attention(job: Job, layer: AttentionSizes, context: int) -> float:
+    # q and the output, then k and v. The output is kept again after its all-to-all.
+    mixed = layer.exchanged(context)
+    values = 2 * mixed.query + 2 * mixed.kv + layer.query * (context > 1)
     if layer.qk_norm:
         values += layer.query + 2 * layer.kv
     # The gate before and after its sigmoid, and the gated output.
     values += 3 * layer.gate
-    log_sum_exp = 4 * layer.heads
+    log_sum_exp = 4 * mixed.heads
     return job.width * values + log_sum_exp
 
 
@@ -61,36 +62,39 @@ def _drops_inputs(job: Job) -> bool:
     return bool(job.model.lora and job.model.lora.dropout)
 
 
-def in_mlp(job: Job, candidate: Candidate, block: BlockSizes) -> float:
+def in_mlp(job: Job, candidate: Candidate, block: BlockSizes, rows: int) -> float:
     """The temporary bytes in the backward pass of a block's widest layer."""
-    return job.width * max(_in_mlp(job, candidate, mlp) for mlp in block.mlps)
+    return job.width * max(_in_mlp(job, candidate, mlp, rows) for mlp in block.mlps)
 
 
-def _in_mlp(job: Job, candidate: Candidate, mlp: MlpSizes) -> float:
+def _in_mlp(job: Job, candidate: Candidate, mlp: MlpSizes, rows: int) -> float:
     hidden, ranks = job.model.spec.hidden_size, candidate.layout.expert
     flowing = mlp.chosen * 2 * mlp.width + 2 * hidden
     if divided := mlp.experts and ranks > 1:
         # An all-to-all holds the rows that leave and those that arrive.
         flowing = max(flowing, mlp.chosen * 2 * hidden + 2 * hidden)
-    flowing *= job.tokens(candidate)
+    flowing *= rows
     part = mlp.width * hidden
     weight = 2 * part * (mlp.experts // ranks or 1)
     if job.model.quantization:
         # It is expanded whole. A CPU expands one part at a time, and copies it there.
         return flowing + weight + part * (job.device == "cpu")
     has_main_grad = divided or job.has_main_grad(candidate)
-    return flowing + weight * (not (job.model.lora or has_main_grad))
+    # The tiles' gradients are summed apart, for all three projections, before any is handed on.
+    gradients = weight * (1 if rows == job.rows(candidate) else 2.5)
+    return flowing + gradients * (not (job.model.lora or has_main_grad))
 
 
-def in_attention(job: Job, block: BlockSizes) -> float:
+def in_attention(job: Job, candidate: Candidate, block: BlockSizes) -> float:
     """The temporary bytes for each token in the backward pass of the attention."""
     layer, hidden = block.attention, job.model.spec.hidden_size
     if isinstance(layer, RecurrentSizes):
         return _in_recurrence(job, layer)
-    if job.device == "cpu":
-        return 0
+    layer = layer.exchanged(candidate.layout.context)
     qkv = layer.query + 2 * layer.kv
     flowing = job.width * (hidden + layer.query + qkv)
+    if job.device == "cpu":
+        return flowing
     # The flash kernel sums dq in fp32, and computes dk and dv for each query head.
     scratch = (4 + 2 * job.width) * layer.query
     # A prefix tree takes several calls: fp32 totals, and q, the output and its gradient gathered.
@@ -105,3 +109,12 @@ def _in_recurrence(job: Job, layer: RecurrentSizes) -> float:
         # torch's version, since a GPU's host may lack a faster one. It also keeps what it solved.
         values += 2 * layer.key + 6 * layer.value + 12 * _CHUNK * layer.value_heads
     return 4 * values
+
+
+def exchanged_heads(block: BlockSizes, context: int) -> int:
+    """The values for each row in the all-to-alls of one pass: q, k, v and the result."""
+    layer = block.attention
+    if isinstance(layer, RecurrentSizes):
+        return 2 * (layer.key + layer.value + layer.value_heads)
+    exchanged = layer.exchanged(context)
+    return 2 * (exchanged.query + exchanged.kv)

@@ -1,11 +1,14 @@
 """The sizes in one block that decide its activations, on one tensor-parallel rank."""
 
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 from torch import nn
 
+from pulse_train.distributed.tensor_parallel import TensorParallel
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.layers.attention import Attention
+from pulse_train.model.layers.attention import Attention, local_heads
+from pulse_train.model.layers.gated_delta_net import GatedDeltaNet
 from pulse_train.model.layers.linear import ColumnParallelLinear, ParallelLinear
 from pulse_train.model.layers.mlp import MLP
 from pulse_train.model.layers.moe import MixtureOfExperts
@@ -17,11 +20,27 @@ class AttentionSizes(NamedTuple):
     """`query` and `kv` are the widths of all the query heads and of all the key heads."""
 
     heads: int
+    kv_heads: int
     query: int
     kv: int
     qk_norm: bool
     #: The width of a gate on the output, or 0.
     gate: int
+
+    @lru_cache(maxsize=256)  # noqa: B019 - the sizes are a few numbers
+    def exchanged(self, context: int) -> "AttentionSizes":
+        """The sizes after the all-to-all on the rank with the most heads, for each of its rows.
+
+        They grow where the heads do not divide evenly, and where KV heads are repeated.
+        """
+        if context == 1:
+            return self
+        ranks = (TensorParallel(rank, context) for rank in range(context))
+        shares = [local_heads(self.heads, self.kv_heads, rank) for rank in ranks]
+        heads = context * max(len(share.query) for share in shares)
+        kv_heads = context * max(len(share.kv) for share in shares)
+        size = self.query // self.heads
+        return self._replace(heads=heads, kv_heads=kv_heads, query=heads * size, kv=kv_heads * size)
 
 
 class RecurrentSizes(NamedTuple):
@@ -60,28 +79,35 @@ class BlockSizes(NamedTuple):
         return sum(mlp.chosen for mlp in self.mlps if mlp.experts)
 
 
-def block_sizes(model: ModelConfig, block: Any) -> BlockSizes:
-    inputs = (each for each in block.attention.modules() if isinstance(each, ColumnParallelLinear))
+def block_sizes(model: ModelConfig, block: nn.Module) -> BlockSizes:
+    """A layer of a family's own kind is taken for the usual one of the spec's shape."""
+    attention = getattr(block, "attention", nn.Module())
+    inputs = (each for each in attention.modules() if isinstance(each, ColumnParallelLinear))
     mlps = (each for each in block.modules() if isinstance(each, MLP | MixtureOfExperts))
+    usual = MlpSizes(len(model.mlp_share(model.spec.intermediate_size)), 0, 1, True, True)
     return BlockSizes(
-        _attention_sizes(block.attention),
+        _attention_sizes(model, attention),
         any(map(_trains, inputs)),
-        tuple(map(_mlp_sizes, mlps)),
-        _norms(block) - _norms(block.attention),
+        tuple(map(_mlp_sizes, mlps)) or (usual,),
+        _norms(block) - _norms(attention),
         _adapter_inputs(model, block),
     )
 
 
-def _attention_sizes(layer: Any) -> AttentionSizes | RecurrentSizes:
-    if not isinstance(layer, Attention):
+def _attention_sizes(model: ModelConfig, layer: nn.Module) -> AttentionSizes | RecurrentSizes:
+    if isinstance(layer, GatedDeltaNet):
         heads, key = len(layer.value_heads), len(layer.key_heads) * layer.key_dim
         value = heads * layer.value_dim
         return RecurrentSizes(heads, key, value, state=value * layer.key_dim)
+    if not isinstance(layer, Attention):
+        *counts, size = model.spec.attention_shape(0)
+        heads, kv_heads = map(len, local_heads(counts[0], counts[1], model.tp)[:2])
+        return AttentionSizes(heads, kv_heads, heads * size, kv_heads * size, False, 0)
     heads, size = len(layer.heads.query), layer.head_dim
     query, kv = heads * size, len(layer.heads.kv) * size
     projected = sum(len(each.share) for each in layer.projections())
     gate = max(projected - query - 2 * kv, 0)
-    return AttentionSizes(heads, query, kv, layer.q_norm is not None, gate)
+    return AttentionSizes(heads, len(layer.heads.kv), query, kv, layer.q_norm is not None, gate)
 
 
 def _mlp_sizes(layer: MLP | MixtureOfExperts) -> MlpSizes:

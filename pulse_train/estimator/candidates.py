@@ -16,8 +16,10 @@ from pulse_train.engine.settings import choose_zero_stage
 from pulse_train.errors import UserError
 from pulse_train.estimator.job import SWITCHES, Candidate, Job
 
-#: A micro-batch of more tokens than this is no faster for each token.
+#: A micro-batch of more tokens than this on a rank is no faster for each token.
 _MOST_TOKENS = 32768
+#: Context parallelism is tried only where it leaves each rank this many tokens of a sequence.
+_LEAST_ROWS = 2048
 _RECOMPUTING = {
     "checkpoint_activations",
     "deepspeed_activation_checkpointing",
@@ -28,7 +30,7 @@ _RECOMPUTING = {
 def fixed_options(config: TrainConfig) -> dict[str, Any]:
     """Return the options of a `Candidate` that the user has given, under any of their names."""
     given = explicit(config)
-    if given.keys() & _RECOMPUTING:
+    if given.keys() & _RECOMPUTING or config.recomputes:
         given["checkpoint_activations"] = config.recomputes
     if "remote_device" in given:
         given["offload_param"] = config.offload_param or config.remote_device == "cpu"
@@ -41,9 +43,9 @@ def candidates(job: Job, config: PlanConfig) -> Iterator[Candidate]:
     """Yield the candidates that agree with the given flags and are worth an estimate."""
     spec, given = job.model.spec, _as_training_takes(job, config)
     size = given.pop("micro_batch_size", None)
-    layouts = [each for each in valid_layouts(config.gpus, spec.shape) if each.context == 1]
-    for layout, switches in product(layouts, product([False, True], repeat=len(SWITCHES))):
-        candidate = Candidate(layout, *switches)
+    choices = [[given[name]] if name in given else [False, True] for name in SWITCHES]
+    for layout, switches in product(valid_layouts(config.gpus, spec.shape), product(*choices)):
+        candidate = Candidate(layout, *switches, recompute_num_layers=config.recompute_num_layers)
         values = candidate.options()
         if any(values[name] != value for name, value in given.items()):
             continue
@@ -58,6 +60,8 @@ def _can_run(job: Job, candidate: Candidate) -> bool:
         return False
     if layout.expert > 1 and (fp16 or candidate.offload_optimizer or layout.zero != 1):
         return False
+    if candidate.offload_activations and not candidate.checkpoint_activations:
+        return False
     return layout.zero == 3 or not candidate.offload_param
 
 
@@ -71,7 +75,9 @@ def _as_training_takes(job: Job, config: PlanConfig) -> dict[str, Any]:
     if given.get("offload_param") and (stage := given.setdefault("zero_stage", 3)) < 3:
         raise UserError(f"--offload-param needs --zero-stage 3, not {stage}.")
     sizes = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
-    if fault := Layout(config.gpus, *sizes, given.get("zero_stage", 1), expert).fault(spec.shape):
+    context = config.context_parallel_size
+    layout = Layout(config.gpus, *sizes, given.get("zero_stage", 1), expert, context)
+    if fault := layout.fault(spec.shape):
         raise UserError(f"{fault}. Leave a flag of the layout out, and it is searched.")
     return given
 
@@ -81,6 +87,8 @@ def _pointless(job: Job, candidate: Candidate, config: PlanConfig) -> Iterator[s
     layout = candidate.layout
     if min(config.gpus_per_node, config.gpus) % layout.tensor:
         yield "tensor_model_parallel_size"
+    if layout.context > max(job.seq_length // _LEAST_ROWS, 1):
+        yield "context_parallel_size"
     if candidate.sequence_parallel and layout.tensor == 1:
         yield "sequence_parallel"
     # A CPU has one kind of memory, and apex's Adam runs on a GPU alone.
@@ -100,7 +108,7 @@ def _micro_batch_sizes(job: Job, layout: Layout) -> list[int]:
     """For each number of micro-batches, the smallest size that holds a rank's share of a step."""
     if job.device == "cpu":
         return [1]  # A CPU launches no kernels, and its caches favour small micro-batches.
-    share = math.ceil(job.global_batch_size / layout.data)
-    largest = min(share, max(_MOST_TOKENS // job.seq_length, 1))
+    share = math.ceil(job.global_batch_size / layout.streams)
+    largest = min(share, max(_MOST_TOKENS * layout.context // job.seq_length, 1))
     counts = {math.ceil(share / size) for size in range(1, largest + 1)}
     return sorted(math.ceil(share / count) for count in counts)

@@ -1,12 +1,15 @@
 """Which estimates fit, and the best of them. `plan` lists these, and `train` takes the first."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import replace
 
 from pulse_train.config.plan import PlanConfig
-from pulse_train.estimator.job import Candidate
-from pulse_train.estimator.search import Estimate
+from pulse_train.distributed.layout import Layout
+from pulse_train.estimator.job import Candidate, Job
+from pulse_train.estimator.search import Estimate, estimate_of
+from pulse_train.estimator.work import WorkOf
 
 GIB = 1 << 30
 #: Tensors get this share of a GPU, less this much: the rest is for fragments, CUDA and NCCL.
@@ -40,12 +43,20 @@ def fits(estimate: Estimate, config: PlanConfig) -> bool:
 def ranked(estimates: list[Estimate], config: PlanConfig) -> list[Estimate]:
     """List the estimates that fit with the least offload, fastest first."""
     fitting = [estimate for estimate in estimates if fits(estimate, config)]
-    least = min(map(_offloads, fitting), default=0)
+    least = min(map(_offloads, fitting), default=None)
     by_variant: dict[Candidate, list[Estimate]] = defaultdict(list)
     for estimate in fitting:
         if _offloads(estimate) == least:
             by_variant[replace(estimate.candidate, micro_batch_size=1)].append(estimate)
-    return sorted(map(_best_size, by_variant.values()), key=_preference)
+    best: list[Estimate] = []
+    contexts: dict[Layout, int] = {}
+    for estimate in sorted(map(_best_size, by_variant.values()), key=_preference):
+        # A larger context size is listed only where it gains something.
+        layout = estimate.candidate.layout
+        if layout.context <= contexts.get(others := replace(layout, context=1), layout.context):
+            contexts[others] = layout.context
+            best.append(estimate)
+    return best
 
 
 def leanest(estimates: list[Estimate], config: PlanConfig) -> Estimate:
@@ -53,9 +64,28 @@ def leanest(estimates: list[Estimate], config: PlanConfig) -> Estimate:
 
     def excess(estimate: Estimate) -> tuple[float, ...]:
         beyond_host = max(estimate.memory.host - host_room(config), 0)
-        return beyond_host, need(estimate, config), *_preference(estimate)
+        # Where the optimizer's step is the peak, many need the same. A small batch is safest.
+        ties = *_offloads(estimate), estimate.candidate.micro_batch_size, *_preference(estimate)
+        return beyond_host, need(estimate, config), *ties
 
     return min(estimates, key=excess)
+
+
+def fewest_recomputed(
+    job: Job, every: Estimate, config: PlanConfig, work_of: WorkOf
+) -> Estimate | None:
+    """If `every` recomputes all blocks, the same with the fewest that fit. None if all must be."""
+    candidate, layout = every.candidate, every.candidate.layout
+    if not candidate.checkpoint_activations or candidate.recompute_num_layers:
+        return None
+    stages = job.sizes.stages(layout.tensor, layout.pipeline, layout.expert)
+    counts = range(1, max(len(stage.blocks) for stage in stages))
+
+    def with_only(count: int) -> Estimate:
+        return estimate_of(job, replace(candidate, recompute_num_layers=count), config, work_of)
+
+    first = bisect_left(counts, True, key=lambda count: fits(with_only(count), config))
+    return with_only(counts[first]) if first < len(counts) else None
 
 
 def _best_size(alike: list[Estimate]) -> Estimate:
@@ -66,8 +96,10 @@ def _best_size(alike: list[Estimate]) -> Estimate:
 
 def _preference(estimate: Estimate) -> tuple[float, ...]:
     candidate, layout = estimate.candidate, estimate.candidate.layout
-    return estimate.seconds, len(candidate.switches()), layout.zero, layout.expert
+    return estimate.seconds, len(candidate.switches()), layout.zero, layout.expert, layout.context
 
 
-def _offloads(estimate: Estimate) -> int:
-    return estimate.candidate.offload_optimizer + estimate.candidate.offload_param
+def _offloads(estimate: Estimate) -> tuple[int, bool]:
+    """Activations travel beside the computation, and so are the first to go."""
+    candidate = estimate.candidate
+    return candidate.offload_optimizer + candidate.offload_param, candidate.offload_activations

@@ -1,22 +1,23 @@
 """Every way of training a model on a cluster, with its estimates."""
 
-from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
-from pulse_train.config.options import explicit
+from pulse_train.config.options import amended, explicit
 from pulse_train.config.plan import PlanConfig
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
 from pulse_train.errors import UserError
 from pulse_train.estimator.candidates import candidates
 from pulse_train.estimator.job import Candidate, Job
 from pulse_train.estimator.memory import Memory, peak_memory
-from pulse_train.estimator.sizes import LayerSizes
 from pulse_train.estimator.speed import Traffic, bubble, step_seconds, traffic
+from pulse_train.estimator.work import Work, WorkOf, full_sequences
+from pulse_train.estimator.zero import save_copy
 from pulse_train.hub import open_model
 from pulse_train.model.config import DTYPES, ModelConfig
 from pulse_train.model.registry import read_spec
+from pulse_train.model.rope_scaling import seq_length_of, with_rope_flags
 from pulse_train.model.spec import ModelSpec
 from pulse_train.peft.lora import new_lora
 from pulse_train.peft.quantization import Quantization
@@ -34,14 +35,17 @@ class Estimate(NamedTuple):
     traffic: Traffic
     bubble: float
     seconds: float
+    work: Work
+    #: The most host memory that a rank takes while a checkpoint is written in the background.
+    save_copy: float
 
 
 def job_of(config: PlanConfig) -> Job:
-    spec = _read_spec(config)
-    if (config.seq_length or 0) > spec.max_length:
-        raise UserError(
-            f"--seq-length {config.seq_length} is beyond the model's {spec.max_length} positions."
-        )
+    spec, length = _read_spec(config), DEFAULT_SEQ_LENGTH
+    # The longest sample decides the rope flags, and they change no size.
+    if not config.longest:
+        spec = with_rope_flags(spec, config)
+        length = seq_length_of(spec, config.seq_length)
     lora, quantization = new_lora(config, spec) if config.lora_rank else None, None
     if lora is None and config.adapter:
         raise UserError("`plan` does not read --adapter. Give the adapter's --lora-rank too.")
@@ -54,14 +58,8 @@ def job_of(config: PlanConfig) -> Job:
     usual_batch = _MICRO_BATCHES * config.micro_batch_size * config.gpus
     method: dict[str, Any] = {"lora": lora, "quantization": quantization}
     model = ModelConfig(spec, dtype=dtype, hidden_dropout=config.hidden_dropout, **method)
-    return Job(
-        model,
-        config.device,
-        config.seq_length or min(DEFAULT_SEQ_LENGTH, spec.max_length),
-        explicit(config).get("global_batch_size", usual_batch),
-        config.share_prefixes,
-        config.judgements,
-    )
+    batch = explicit(config).get("global_batch_size", usual_batch)
+    return Job.of(amended(config, seq_length=length, global_batch_size=batch), model, config.device)
 
 
 def _read_spec(config: PlanConfig) -> ModelSpec:
@@ -83,20 +81,36 @@ def estimates(job: Job, config: PlanConfig) -> list[Estimate]:
     )
     for tensor, split in groupby(candidates(job, config), lambda each: each.layout.tensor):
         try:
-            layer = LayerSizes(job.model, tensor)
+            job.sizes.layers(tensor)
         except UserError as error:
             refusal = error
             continue
-        stages_of = cache(layer.stages)
-        for candidate in split:
-            stages = stages_of(candidate.layout.pipeline, candidate.layout.expert)
-            peaks = [peak_memory(job, candidate, layer, stage) for stage in stages]
-            memory = max(peaks, key=lambda peak: peak.total)
-            memory = memory._replace(host=max(peak.host for peak in peaks))
-            sent = zip(*(traffic(job, candidate, stage) for stage in stages), strict=True)
-            most = Traffic(*map(max, sent))
-            seconds = max(step_seconds(job, candidate, stage, config) for stage in stages)
-            found.append(Estimate(candidate, memory, most, bubble(job, candidate), seconds))
+        found += [estimate_of(job, candidate, config) for candidate in split]
     if not found:
         raise refusal
     return found
+
+
+def estimate_of(
+    job: Job,
+    candidate: Candidate,
+    cluster: PlanConfig,
+    work_of: WorkOf = full_sequences,
+) -> Estimate:
+    """The time and the traffic follow `work_of`. The memory is always that of full sequences."""
+    layout, work = candidate.layout, work_of(job, candidate)
+    stages = job.sizes.stages(layout.tensor, layout.pipeline, layout.expert)
+    sent = [traffic(job, candidate, stage, work) for stage in stages]
+    times = (
+        step_seconds(job, candidate, *each, work, cluster)
+        for each in zip(stages, sent, strict=True)
+    )
+    return Estimate(
+        candidate,
+        peak_memory(job, candidate),
+        Traffic(*map(max, zip(*sent, strict=True))),
+        bubble(candidate, work),
+        max(times),
+        work,
+        max(save_copy(job, candidate, stage) for stage in stages),
+    )

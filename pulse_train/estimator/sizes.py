@@ -1,7 +1,10 @@
 """What each pipeline stage holds, counted on the real model, built without memory."""
 
+import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,6 +15,7 @@ from pulse_train.estimator.blocks import BlockSizes, block_sizes
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.placement import placement_of
 from pulse_train.model.roles import ParameterRole
+from pulse_train.model.tensors import tensor_specs
 from pulse_train.model.transformer import Transformer, blocks_by_stage
 
 
@@ -21,11 +25,15 @@ class StageSizes(NamedTuple):
     number: int
     first: bool
     last: bool
+    #: Its blocks, in order.
+    blocks: tuple[BlockSizes, ...]
     #: Each kind of block, and how many the stage has of it.
     kinds: tuple[tuple[BlockSizes, int], ...]
     #: The bytes of all weights, and of the largest tensor among them.
     weights: int
     largest_weight: int
+    #: The bytes of the largest block's weights, before any experts are divided.
+    largest_block: int
     #: The number of weights that DeepSpeed trains, and of those in its largest tensor.
     trained: int
     largest_trained: int
@@ -38,9 +46,34 @@ class StageSizes(NamedTuple):
     #: The values for each token beside the hidden state, before the blocks and after them.
     carried: tuple[int, int]
 
-    @property
-    def blocks(self) -> int:
-        return sum(count for _, count in self.kinds)
+    def kinds_after(self, first: int) -> Iterable[tuple[BlockSizes, int]]:
+        """As `kinds`, without the `first` blocks."""
+        return Counter(self.blocks[first:]).items() if first else self.kinds
+
+
+class ModelSizes:
+    """A model's sizes under each split. Every one is counted once, when it is first needed."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self.model = model
+        #: By the tensor-parallel size.
+        self.layers = cache(lambda tensor: LayerSizes(model, tensor))
+        #: By the tensor, pipeline and expert sizes.
+        self.stages = cache(lambda tensor, *others: self.layers(tensor).stages(*others))
+
+    @cached_property
+    def pair_flops(self) -> dict[int | None, float]:
+        """The forward FLOPs for a pair of query and key, summed over the layers of each window."""
+        spec, flops = self.model.spec, dict[int | None, float]()
+        for layer, window in enumerate(spec.windows or [None] * spec.num_layers):
+            flops[window] = flops.get(window, 0) + spec.attention_flops(layer).pair
+        return flops
+
+
+def parameter_count(model: ModelConfig) -> str:
+    sizes = [(math.prod(each.shape), each.trained) for each in tensor_specs(model).values()]
+    trained = sum(size for size, trains in sizes if trains)
+    return f"parameters: {trained:,} trainable of {sum(size for size, _ in sizes):,}"
 
 
 class LayerSizes:
@@ -70,9 +103,9 @@ class LayerSizes:
         stages: dict[object, StageSizes] = {}
         for number, blocks in enumerate(blocks_by_stage(self._model.spec, count)):
             first, last = number == 0, number == count - 1
-            kinds = Counter(self._blocks[blocks.start : blocks.stop]).items()
+            own = tuple(self._blocks[blocks.start : blocks.stop])
             carried = self._carried(blocks.start), self._carried(blocks.stop)
-            if (key := (first, last, frozenset(kinds), carried)) in stages:
+            if (key := (first, last, own, carried)) in stages:
                 continue
             layers = self._parameters[blocks.start + 1 - first : blocks.stop + 1 + last]
             # A tied embedding is one tensor in two layers.
@@ -82,9 +115,13 @@ class LayerSizes:
             training = [each for each in held if each.requires_grad]
             trained = tuple(each.numel() for each in training if id(each) not in divided)
             experts = sum(each.numel() for each in training if id(each) in divided) // expert
-            counts = (sum(sizes), max(sizes), sum(trained), max(trained, default=0), experts)
+            block = max(
+                (sum(each.nbytes for each in self._parameters[n + 1]) for n in blocks), default=0
+            )
+            counts = (sum(sizes), max(sizes), block, sum(trained), max(trained, default=0), experts)
+            kinds = tuple(Counter(own).items())
             stages[key] = StageSizes(
-                number, first, last, tuple(kinds), *counts, sizes, trained, carried
+                number, first, last, own, kinds, *counts, sizes, trained, carried
             )
         return list(stages.values())
 

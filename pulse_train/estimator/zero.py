@@ -109,7 +109,7 @@ def host_memory(job: Job, candidate: Candidate, stage: StageSizes) -> float:
     """The bytes that a rank offloads. Start-up buffers are freed before this peak."""
     layout, total = candidate.layout, 0.0
     share = stage.trained / layout.data
-    pinned = _power_of_two if job.device == "cuda" else float
+    pinned = power_of_two if job.device == "cuda" else float
     if candidate.offload_optimizer:
         groups = _sub_groups(stage.trained_sizes, layout) if layout.zero == 3 else (share,)
         # Adam's moments, and for each group the fp32 weights and their gradient.
@@ -131,14 +131,22 @@ def host_memory(job: Job, candidate: Candidate, stage: StageSizes) -> float:
     return total
 
 
-def _power_of_two(size: float) -> float:
+def save_copy(job: Job, candidate: Candidate, stage: StageSizes) -> float:
+    """The bytes that a rank copies to its host for a save: its fp32 weights and Adam's moments."""
+    layout = candidate.layout
+    # Without ZeRO every rank has the whole state, and the first of them writes it.
+    share = 1 / layout.data if layout.zero else 1
+    return 12 * share * (stage.trained + stage.trained_experts * layout.expert)
+
+
+def power_of_two(size: float) -> float:
     """The bytes that torch's allocator of pinned memory takes for `size`."""
     return 1 << (math.ceil(size) - 1).bit_length() if size else 0
 
 
 @lru_cache(maxsize=64)
 def _pinned_one_by_one(sizes: tuple[int, ...], ranks: int) -> float:
-    return sum(_power_of_two(size / ranks) for size in sizes)
+    return sum(power_of_two(size / ranks) for size in sizes)
 
 
 @lru_cache(maxsize=64)

@@ -16,7 +16,7 @@ from pulse_train.distributed.world import World
 from pulse_train.engine.user_config import lookup
 from pulse_train.errors import UserError
 from pulse_train.estimator.candidates import fixed_options
-from pulse_train.estimator.job import Job
+from pulse_train.estimator.job import OFFLOADS, Candidate, Job
 from pulse_train.estimator.ranking import GIB, fits, host_room, leanest, ranked, room
 from pulse_train.estimator.search import Estimate, estimates
 from pulse_train.model.config import DTYPES, ModelConfig
@@ -44,7 +44,7 @@ class EarlierRun(NamedTuple):
 
 class Decision(NamedTuple):
     config: TrainConfig
-    #: What to tell the user: the choice and its memory, and why it may not fit.
+    #: What to tell the user: the choice, and why it may not fit.
     note: str | None = None
     warning: str | None = None
 
@@ -78,43 +78,45 @@ class GpuDefaults:
 def decide(
     config: TrainConfig, model: ModelConfig, gpus: Hardware, earlier: EarlierRun | None = None
 ) -> Decision:
-    """Fill in the micro-batch size, the ZeRO stage and the switches, where `config` has none."""
-    assert config.seq_length is not None
-    job = Job(
-        model,
-        "cuda",
-        config.seq_length,
-        config.global_batch_size,
-        config.share_prefixes,
-        config.judgements,
-    )
+    """Fill in the micro-batch size, the ZeRO stage and the switches, where `config` has none.
+
+    The context size is filled in too, but only if the run would otherwise offload or not fit.
+    """
+    job = Job.of(config, model, "cuda")
     sizes = {name: getattr(config, name) for name in _SIZES}
     cluster = PlanConfig(**explicit(config) | sizes | gpus._asdict())
     if kept := _kept(job, cluster, earlier):
         estimate, how = kept, "as before"
     else:
         try:
-            everything = estimates(job, cluster)
+            everything = _worth_choosing(job, cluster)
         except UserError:
             return Decision(config)  # `Layout.check` refuses it later.
         best = ranked(everything, cluster)
         estimate = best[0] if best else leanest(everything, cluster)
         how = "as given" if len(everything) == 1 else "chosen for these GPUs"
-    fixed, memory = fixed_options(cluster), estimate.memory
+    fixed = fixed_options(cluster)
     chosen = {k: v for k, v in estimate.candidate.options().items() if k not in fixed}
-    host = f", and {memory.host / GIB:.1f} GiB on the host" if memory.host else ""
-    note = (
-        f"layout, {how}: {estimate.candidate.flags()}\n"
-        f"estimated memory of a rank: {memory.total / GIB:.1f} of {gpus.gpu_memory:.1f} GiB{host}"
-    )
+    note = f"layout, {how}: {estimate.candidate.flags()}"
     return Decision(amended(config, **chosen), note, _warning(job, estimate, cluster))
+
+
+def _worth_choosing(job: Job, cluster: PlanConfig) -> list[Estimate]:
+    """The estimates at the given context size or at 1, if one of them fits without more offload."""
+    usual = estimates(job, amended(cluster, context_parallel_size=cluster.context_parallel_size))
+    given = fixed_options(cluster)
+    for best in ranked(usual, cluster)[:1]:
+        if all(name in given for name in OFFLOADS if getattr(best.candidate, name)):
+            return usual
+    return estimates(job, cluster)
 
 
 def fixed_by(user: dict[str, Any], config: TrainConfig) -> TrainConfig:
     """Mark as given those defaults of `config` that the DeepSpeed config `user` relies on."""
-    # The size of a step was derived from this key and the micro-batch size.
+    # The size of a step was derived from this key, the micro-batch size and the context size.
     if lookup(user, "gradient_accumulation_steps") is not None:
-        config = amended(config, micro_batch_size=config.micro_batch_size)
+        sizes = ("micro_batch_size", "context_parallel_size")
+        config = amended(config, **{name: getattr(config, name) for name in sizes})
     if lookup(user, "zero_optimization.cpu_offload") is False:
         config = amended(config, offload_optimizer=config.offload_optimizer)
     return config
@@ -145,13 +147,15 @@ def _kept(job: Job, cluster: PlanConfig, earlier: EarlierRun | None) -> Estimate
     same_work = all(getattr(earlier.config, name) == getattr(cluster, name) for name in _SAME_WORK)
     if not (same_work and math.isclose(size, cluster.gpu_memory, rel_tol=_SAME_SIZE)):
         return None
-    before, given = fixed_options(earlier.config), fixed_options(cluster)
+    before, given = Candidate.of(earlier.config, earlier.ranks).options(), fixed_options(cluster)
+    # Without recomputation there are no inputs to offload.
+    before["offload_activations"] &= given.get("checkpoint_activations", True)
     try:
         estimate = estimates(job, amended(cluster, **before | given))[0]
     except UserError:
         return None
     # Where the user has changed an option, the others stay only if they still fit.
-    unchanged = estimate.candidate.options().items() <= before.items()
+    unchanged = estimate.candidate == Candidate.of(earlier.config, earlier.ranks)
     return estimate if unchanged or fits(estimate, cluster) else None
 
 

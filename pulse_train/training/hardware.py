@@ -3,13 +3,12 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import psutil
 import torch
 
+from pulse_train.distributed.device import has_bf16
+from pulse_train.distributed.host_memory import host_memory
 from pulse_train.estimator.ranking import GIB
 
 
@@ -31,6 +30,23 @@ class Hardware(NamedTuple):
     host_memory: float | None = None
 
 
+class Machine(NamedTuple):
+    """On a CPU, each of the hardware's GPUs stands for a process."""
+
+    hardware: Hardware
+    device: Literal["cuda", "cpu"]
+    bf16: bool
+
+
+def this_machine(processes: int | None) -> Machine:
+    """By default, with a process for each GPU, or else with one."""
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if gpus := list(filter(None, map(gpu_of, devices[:processes]))):
+        return Machine(hardware_of(gpus), "cuda", has_bf16(devices[0]))
+    count = processes or 1
+    return Machine(Hardware(count, host_memory() / count / GIB, count), "cpu", bf16=False)
+
+
 def gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return None
@@ -46,22 +62,3 @@ def hardware_of(ranks: Sequence[Gpu]) -> Hardware:
     ram = min(gpu.host_memory / on_host[gpu.host] for gpu in ranks)
     per_host = max(on_host.values())
     return Hardware(len(ranks), memory / GIB, per_host, ram * per_host / GIB)
-
-
-def host_memory(root: Path = Path("/")) -> int:
-    """The host's RAM, or the lower limit that a container or a SLURM job has on it."""
-    limits = [psutil.virtual_memory().total]
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        # Version 2 of control groups names no controller. A group is bound by its parents too.
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            with suppress(OSError, ValueError):  # There is no such file, or it says "max".
-                limits.append(
-                    int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())
-                )
-    return min(limits)

@@ -6,6 +6,7 @@ from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.data import FIRST_RELEASE
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.batch_sizes import BatchSizes
+from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.epoch import LONG_EPOCH
 from pulse_train.data.dataset.sampler import DataPosition, StepSampler
 from pulse_train.errors import UserError
@@ -110,3 +111,19 @@ def total_steps(config: TrainConfig, sampler: StepSampler, progress: Progress) -
     by_epochs = sampler.steps_in(1 if config.epochs is None else config.epochs, exactly)
     by_epochs = taken + max(by_epochs - behind, 0)
     return by_epochs if fixed is None else min(by_epochs, fixed)
+
+
+def sampled_steps(config: TrainConfig, corpus: Corpus, scale: float) -> int:
+    """The steps of a new run whose data is `scale` times as much as its sample `corpus`."""
+    assert config.seq_length is not None
+    if scale == 1:
+        sizes = config.seq_length, config.global_batch_size
+        sampler = StepSampler(corpus, *sizes, config.seed, config.rampup_batch_size)
+        return total_steps(config, sampler, Progress())
+    fixed = fixed_length(config)
+    if config.epochs is None and fixed is not None:
+        return fixed
+    packs = StepSampler(corpus, config.seq_length, 1, config.seed).steps_in(1) * scale
+    epochs = 1 if config.epochs is None else config.epochs
+    steps = batch_sizes(config).steps_for(math.ceil(packs * epochs))
+    return steps if fixed is None else min(steps, fixed)

@@ -136,7 +136,7 @@ def test_mixtral_has_its_published_size(printed):
         ("--gpus 8 --gpu-memory 80 --offload-param --zero-stage 1", "needs --zero-stage 3"),
         (
             "--gpus 1 --gpu-memory 60 --device cpu",
-            r"No layout fits.*\n(?!.*offload).*\n.*processes",
+            r"No layout fits.*\n(?!.*offload-(optimizer|param)).*\n.*processes",
         ),
         ("--gpus 1 --gpu-memory 90 --device cpu --offload-optimizer", "No layout fits"),
         ("--gpus 1 --gpu-memory 80 --host-memory 16", "No layout fits.* 13.4 on its host"),

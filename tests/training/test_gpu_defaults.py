@@ -12,12 +12,13 @@ import yaml
 from pulse_train import TrainConfig
 from pulse_train.cli import dispatch
 from pulse_train.config.options import explicit
+from pulse_train.distributed.host_memory import host_memory
 from pulse_train.engine.user_config import adopt
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.registry import spec_of
 from pulse_train.training import hardware
 from pulse_train.training.gpu_defaults import EarlierRun, decide, fixed_by
-from pulse_train.training.hardware import Gpu, Hardware, hardware_of, host_memory
+from pulse_train.training.hardware import Gpu, Hardware, hardware_of
 from pulse_train.training.setup import set_up
 from tests.estimator.conftest import LLAMA_2_7B
 from tests.estimator.test_plan import GIB, ONE_COPY
@@ -44,8 +45,7 @@ def test_train_takes_what_plan_ranks_first(tmp_path, capsys, gpus, memory):
     dispatch(["plan", "--model", str(tmp_path), *words.split()])
     first = json.loads(capsys.readouterr().out)
     config, note, warning = decided(Hardware(gpus, memory))
-    assert first["flags"].partition(" --global")[0] + "\n" in note and warning is None
-    assert f" {first['memory']['total'] / GIB:.1f} of " in note
+    assert first["flags"].partition(" --global")[0] == note.partition(": ")[2] and warning is None
     assert (
         f"stage {config.zero_stage} --micro-batch-size {config.micro_batch_size} " in first["flags"]
     )

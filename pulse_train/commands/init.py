@@ -1,0 +1,80 @@
+"""`pulse-train init`."""
+
+import math
+import os
+import shlex
+import textwrap
+from dataclasses import fields
+from itertools import count
+from pathlib import Path
+
+import yaml
+
+from pulse_train.atomic import write_atomically
+from pulse_train.config.init import InitConfig
+from pulse_train.config.options import explicit
+from pulse_train.config.runs import TrainConfig
+from pulse_train.errors import UserError
+from pulse_train.printing import show
+from pulse_train.training.hardware import Hardware, Machine, this_machine
+from pulse_train.training.recipe import Recipe, Setting, complete
+
+_HEAD = """\
+# Written by `pulse-train init`. Each key is a flag of `pulse-train train --help`, and a flag on the
+# command line wins over it. Relative paths start at the working directory.
+"""
+
+
+def init(config: InitConfig) -> None:
+    path = Path(config.output).expanduser()
+    if os.path.lexists(path) and not config.force:
+        raise _exists(config)
+    known = {field.name for field in fields(TrainConfig)}
+    given = {name: value for name, value in explicit(config).items() if name in known}
+    recipe = Recipe(given)
+    recipe.choose("The run directory. The same command resumes the run.", save=_free_run(path.stem))
+    if config.gpus and config.gpu_memory:
+        machine = Machine(Hardware(config.gpus, config.gpu_memory), "cuda", bf16=True)
+    else:
+        machine = this_machine(config.nproc)
+    facts = complete(recipe, machine)
+    text = "\n".join([_HEAD, _entries(given), *map(_commented, recipe.settings)])
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if config.force:
+            write_atomically(path, text.encode())
+        else:
+            with path.open("x", encoding="utf-8") as file:
+                file.write(text)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and os.path.lexists(path):
+            raise _exists(config) from None
+        raise UserError(f"--output {config.output}: {error.strerror}.") from None
+    show(*facts, f"Wrote {path}, with the reason for each choice. To train:", "")
+    show(f"  pulse-train train --config {shlex.quote(str(path))}")
+
+
+def _exists(config: InitConfig) -> UserError:
+    return UserError(f"{config.output} exists. Name another --output, or replace it with --force.")
+
+
+def _free_run(name: str) -> str:
+    """A directory that holds no run yet, since `train` would resume that."""
+    names = (f"runs/{name}" + f"-{number}" * (number > 1) for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _entries(values: dict[str, object]) -> str:
+    return "".join(_entry(name, value) for name, value in values.items())
+
+
+def _commented(setting: Setting) -> str:
+    comment = "".join(f"# {line}\n" for line in textwrap.wrap(setting.reason, 98))
+    return comment + _entries(setting.values)
+
+
+def _entry(name: str, value: object) -> str:
+    # Unescaped, a character such as U+0085 would not read back as itself.
+    items = value if isinstance(value, list) else [value]
+    readable = all(str(item).isprintable() for item in items)
+    return yaml.safe_dump({name: value}, width=math.inf, allow_unicode=readable)

@@ -1,0 +1,178 @@
+"""What `pulse-train plan` prints, as text and as JSON."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pulse_train.config.plan import PlanConfig
+from pulse_train.data.dataset.corpus import Corpus
+from pulse_train.estimator.data_sample import whole_lengths
+from pulse_train.estimator.job import Job
+from pulse_train.estimator.ranking import GIB, host_room, need, room
+from pulse_train.estimator.search import Estimate
+from pulse_train.estimator.sizes import parameter_count
+from pulse_train.model.config import DTYPES
+
+_UNITS = {"GiB": GIB, "MiB": 1 << 20}
+
+
+class RunLength(NamedTuple):
+    """A run on the user's data, of which `corpus` may be a sample."""
+
+    corpus: Corpus
+    #: All the data has this many times its samples.
+    scale: float
+    steps: int
+    #: The steps of full size that take as long. They are fewer with a ramp-up.
+    full_steps: float
+
+
+@dataclass
+class PlanReport:
+    job: Job
+    config: PlanConfig
+    run: RunLength | None = None
+    #: The flags for a length that the plan has found.
+    length_flags: str = ""
+
+    def flags(self, estimate: Estimate) -> str:
+        """The flags for `train`, with the global batch size, whose default differs there."""
+        config, batch = self.config, f"--global-batch-size {self.job.global_batch_size}"
+        nproc = f"--nproc {config.gpus}" * (1 < config.gpus <= config.gpus_per_node)
+        return " ".join(filter(None, [estimate.candidate.flags(), batch, nproc, self.length_flags]))
+
+    def record(self, estimate: Estimate, lighter: Estimate | None) -> dict[str, object]:
+        """`lighter` is the same with only as many blocks recomputed as are needed to fit."""
+        memory = estimate.memory._asdict() | {"total": estimate.memory.total}
+        sent, layout = estimate.traffic._asdict(), estimate.candidate.layout
+        for axis in ("expert", "context"):
+            if getattr(layout, axis) == 1:
+                del sent[axis]
+        record: dict[str, object] = {
+            "flags": self.flags(estimate),
+            "memory": {part: round(size) for part, size in memory.items()},
+            "traffic": {axis: round(size) for axis, size in sent.items()},
+            "bubble": estimate.bubble,
+            "step_time_s": estimate.seconds,
+            "seq_length": self.job.seq_length,
+            "save_copy": round(estimate.save_copy * self.config.async_save),
+        }
+        if lighter:
+            record["fewer_recomputed"] = self.record(lighter, None)
+        if self.run:
+            record |= {"steps": self.run.steps, "waiting": estimate.work.waiting}
+            record["run_time_s"] = self.run.full_steps * estimate.seconds
+        return record
+
+    def paragraphs(self, listed: list[tuple[Estimate, Estimate | None]]) -> Iterator[str]:
+        best = listed[0][0]
+        unit = "GiB" if best.memory.total >= GIB else "MiB"
+        yield "\n".join(self._heading(unit))
+        for place, (estimate, lighter) in enumerate(listed, 1):
+            ratio = estimate.seconds / best.seconds
+            verdict = "recommended" if place == 1 else f"{ratio:.2f} times as long"
+            lines = self._details(estimate, lighter, _UNITS[unit])
+            yield "\n   ".join([f"{place}. {_name(estimate)} ({verdict})", *lines])
+        yield from self._remarks(best)
+
+    def _heading(self, unit: str) -> Iterator[str]:
+        job, config = self.job, self.config
+        precision = next(name for name, dtype in DTYPES.items() if dtype == job.model.dtype)
+        yield f"{job.model.spec.model_type} in {precision}; {parameter_count(job.model)}"
+        yield (
+            f"A step: {job.global_batch_size} x {job.seq_length} tokens; "
+            f"{_ranks(config)}: {config.gpus} x {config.gpu_memory:g} GiB, "
+            f"of which {room(config) / GIB:.1f} for tensors."
+        )
+        if self.run:
+            lengths, scale = whole_lengths(self.run.corpus), self.run.scale
+            judged = f", judged by {len(lengths):,} of them" * (scale > 1)
+            yield (
+                f"Your data: {'about ' * (scale > 1)}{round(len(lengths) * scale):,} samples"
+                f"{judged}; tokens: {lengths.mean():,.0f} on average and up to {lengths.max():,}; "
+                f"steps: {self.run.steps:,}."
+            )
+            if over := (lengths > job.seq_length + 1).mean():
+                yield f"{over:.1%} of the samples are longer than --seq-length."
+        yield f"All figures are estimates for the busiest rank, with sizes in {unit}."
+
+    def _details(self, estimate: Estimate, lighter: Estimate | None, unit: int) -> Iterator[str]:
+        memory, sizes = estimate.memory, estimate.traffic._asdict()
+        parts = [f"{name} {size / unit:.1f}" for name, size in memory._asdict().items()][:-1]
+        host = f"; {memory.host / unit:.1f} in host memory" if memory.host else ""
+        sent = [f"{axis} {size / unit:.1f}" for axis, size in sizes.items() if size]
+        yield self.flags(estimate)
+        yield f"memory {memory.total / unit:.1f} = {' + '.join(parts)}{host}"
+        yield f"bubble {estimate.bubble:.0%}; sent in a step: {', '.join(sent) or 'nothing'}"
+        # The default speed is that of a GPU.
+        if self.config.device == "cuda" or self.config.gpu_tflops != PlanConfig.gpu_tflops:
+            times = f"time: {_duration(estimate.seconds)} a step"
+            if self.run:
+                times += f", {_duration(self.run.full_steps * estimate.seconds)} in all"
+                times += f"; uneven samples idle the ranks for {estimate.work.waiting:.0%}"
+            yield times
+        if lighter:
+            yield (
+                f"with --recompute-num-layers {lighter.candidate.recompute_num_layers} in place of "
+                f"--checkpoint-activations: memory {lighter.memory.total / unit:.1f}, "
+                f"{lighter.seconds / estimate.seconds:.2f} of the time"
+            )
+
+    def _remarks(self, best: Estimate) -> Iterator[str]:
+        config = self.config
+        on_a_host = min(config.gpus, config.gpus_per_node) / GIB
+        if config.gpus > config.gpus_per_node:
+            hosts = math.ceil(config.gpus / config.gpus_per_node)
+            yield f"Start {config.gpus} processes on {hosts} hosts, with srun or a hostfile."
+        if best.memory.host and config.device == "cuda":
+            state = best.candidate.offload_optimizer and not config.lora_rank
+            lora = " --lora-rank 16 needs far less." * state
+            check = " Check that it has the RAM." * (config.host_memory is None)
+            size = best.memory.host * on_a_host
+            yield f"Layout 1 offloads {size:.1f} GiB to a host.{check}{lora}"
+        if config.async_save and (copy := best.save_copy * on_a_host) >= 0.05:
+            line = f"A save in the background copies up to {copy:.1f} GiB to a host's memory"
+            ram, taken = config.host_memory, best.memory.host * on_a_host
+            if config.device == "cpu":
+                ram = ram or config.gpu_memory * GIB * on_a_host
+                taken += best.memory.total * on_a_host
+            if ram is None:
+                yield f"{line}. Without twice that free, training waits for each save."
+            elif 2 * copy > ram - taken:
+                yield f"{line}. That is over half of what is free, so training waits for each save."
+            else:
+                yield f"{line}, which has room for it."
+
+
+def why_nothing_fits(job: Job, config: PlanConfig, least: Estimate) -> str:
+    limits, needs = f"{room(config) / GIB:.1f} GiB", f"{need(least, config) / GIB:.1f} GiB"
+    if config.host_memory is not None:
+        limits += f", and {host_room(config) / GIB:.1f} on its host,"
+        needs += f", and {least.memory.host / GIB:.1f} on its host"
+    lora = "--quantize nf4" if config.lora_rank else "--lora-rank 16"
+    shorter = " or a smaller --seq-length: --longest finds the longest that fits"
+    return (
+        f"No layout fits in the {limits} that a rank has for tensors. The leanest needs {needs}:\n"
+        f"  {PlanReport(job, config).flags(least)}\nTry more {_ranks(config)}"
+        f"{'' if job.model.quantization else f', {lora}'}{shorter * (not config.longest)}."
+    )
+
+
+def _name(estimate: Estimate) -> str:
+    layout = estimate.candidate.layout
+    divided = f"experts over {layout.expert}, " * (layout.expert > 1)
+    divided += f"context over {layout.context}, " * (layout.context > 1)
+    sizes = f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}"
+    return f"{sizes}, {divided}ZeRO {layout.zero}"
+
+
+def _ranks(config: PlanConfig) -> str:
+    return "GPUs" if config.device == "cuda" else "processes"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.3g} s"

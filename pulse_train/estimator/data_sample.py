@@ -1,0 +1,131 @@
+"""A random sample of large training data, so that an estimate need not wait for the tokenizer."""
+
+import json
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pulse_train.config.data import DataOptions
+from pulse_train.config.options import amended
+from pulse_train.data.dataset.corpus import Corpus
+from pulse_train.data.dataset.loading import Datasets, load_data
+from pulse_train.data.formats.conversation import BadRecord
+from pulse_train.data.formats.detection import RecordParser
+from pulse_train.data.readers.file_reader import FileReader
+from pulse_train.data.readers.files import DataFile
+from pulse_train.data.readers.records import RawRecord
+from pulse_train.data.readers.sources import AllSources, DataSource, training_sources
+from pulse_train.data.tokenization.tokenizer import Tokenizer
+
+#: About this many characters are read, from the starts of at most this many files of a source.
+_READ, _FILES = 64_000_000, 32
+#: About this many of them are tokenized. Data of up to this many bytes is taken whole.
+_TOKENIZED = 8_000_000
+#: Where there are that many, a sample has at least this many records, and this many of a source.
+_LEAST, _LEAST_OF_A_SOURCE = 128, 16
+
+
+class DataSample(NamedTuple):
+    sources: list[DataSource]
+    tokenizer: Tokenizer
+    #: All the data has about this many times the sample's records. It is 1 if the sample is all.
+    scale: float = 1
+    #: Where a sample's tokens are cached. Those of whole files go to the cache that `train` reads.
+    scratch: str | None = None
+
+    def load(self, options: DataOptions, seq_length: int) -> Datasets:
+        """The training set as `train` would make it, and what `--split` holds out."""
+        if self.scratch:
+            # A sample's lines are not the file's, so a faulty record is left for `train` to name.
+            options = amended(options, data_cache_path=self.scratch, skip_bad_records=True)
+        return load_data(options, self.tokenizer, seq_length, AllSources(self.sources, {}, {}))
+
+
+@contextmanager
+def data_sample(options: DataOptions, tokenizer: Tokenizer) -> Iterator[DataSample]:
+    sources = training_sources(options)
+    total = sum(_bytes(source.files) for source in sources)
+    if total <= _TOKENIZED:
+        yield DataSample(sources, tokenizer)
+        return
+    parser = RecordParser(options, tokenizer)
+    heads = [_read(s.files, _READ * _bytes(s.files) / total, options, parser) for s in sources]
+    share = _share([head for head in heads if head.records])
+    with TemporaryDirectory(prefix="pulse-train-") as scratch:
+        thinned = [
+            _thinned(source, head, share, Path(scratch, f"{number}.jsonl"))
+            for number, (source, head) in enumerate(zip(sources, heads, strict=True))
+        ]
+        yield DataSample(thinned, tokenizer, 1 / share, scratch)
+
+
+def whole_lengths(corpus: Corpus) -> NDArray[np.int64]:
+    """The tokens of each sample before it was fitted to the sequence length."""
+    parts = [held.part.store.index["length"][held.part.chosen] for held in corpus.stores]
+    return np.concatenate(parts, dtype=np.int64)
+
+
+class _Head(NamedTuple):
+    """What was read of a source, and an estimate of the number of all its records."""
+
+    records: list[RawRecord]
+    count: float
+
+
+def _bytes(files: list[DataFile]) -> int:
+    return sum(path.stat().st_size for file in files for path in file.parts())
+
+
+def _read(
+    files: list[DataFile], budget: float, options: DataOptions, parser: RecordParser
+) -> _Head:
+    chosen = random.Random(0).sample(files, min(len(files), _FILES))
+    records, count, size = list[RawRecord](), 0.0, max(_bytes(chosen), 1)
+    for file in chosen:
+        reader, left = FileReader(file, options, parser.is_format), budget * _bytes([file]) / size
+        read, progress = 0, 0.0
+        for read, record in enumerate(reader, 1):  # noqa: B007
+            records.append(record)
+            left -= record.size
+            # A reader updates its progress now and then. Only then does it match the count.
+            if left < 0 and 0 < progress < reader.progress < 1:
+                progress = reader.progress
+                break
+            progress = reader.progress
+        else:
+            progress = 1
+        count += read / progress
+    return _Head(records, count * _bytes(files) / size)
+
+
+def _share(heads: list[_Head]) -> float:
+    """The share of each source's records that the sample takes."""
+    characters = sum(sum(r.size for r in each) * count / len(each) for each, count in heads)
+    wanted = max(_TOKENIZED / characters, _LEAST / sum(count for _, count in heads))
+    return min(wanted, *(len(each) / count for each, count in heads))
+
+
+def _thinned(source: DataSource, head: _Head, share: float, path: Path) -> DataSource:
+    if source.prepared:
+        return replace(source, fraction=source.fraction * Fraction(share))
+    size = min(max(round(share * head.count), _LEAST_OF_A_SOURCE), len(head.records))
+    values = (record.value for record in random.Random(0).sample(head.records, size))
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(_line(value) + "\n" for value in values if not isinstance(value, BadRecord))
+    return replace(source, files=[DataFile(source.files[0].name, path)])
+
+
+def _line(value: Any) -> str:
+    if isinstance(value, str):
+        return value.replace("\n", " ")
+    return json.dumps(
+        value, default=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd)
+    )
