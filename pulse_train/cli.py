@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 from pulse_train import __version__
 from pulse_train.config.parsing import parse
 from pulse_train.errors import UserError, did_you_mean
+from pulse_train.launch.environment import process_info
 from pulse_train.launch.failure import exit_after
 from pulse_train.launch.openmp import limit_spinning
+from pulse_train.printing import show
 
 
 class Command(NamedTuple):
@@ -25,6 +27,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "init": Command("config.init:InitConfig", "commands.init:init"),
     "train": Command("config.runs:TrainConfig", "training.api:train"),
     "eval": Command("config.runs:EvalConfig", "commands.evaluate:print_scores", True),
     "chat": Command("config.tools:ChatConfig", "commands.chat:chat"),
@@ -36,6 +39,17 @@ COMMANDS = {
         "config.data_commands:InspectConfig", "commands.data_inspect:inspect", True
     ),
     "data prepare": Command("config.data_commands:PrepareConfig", "commands.data_prepare:prepare"),
+    "convert-config": Command("config.convert:ConvertConfig", "commands.convert:convert_config"),
+}
+#: TRL's commands, which are `train` with an objective.
+_OBJECTIVES = ("sft", "dpo", "kto")
+#: Ours for the commands of Axolotl and LLaMA-Factory.
+_COUNTERPARTS = {
+    "preprocess": "data prepare",
+    "inference": "chat",
+    "merge-lora": "export --merge",
+    "evaluate": "eval",
+    "env": "doctor",
 }
 
 
@@ -62,20 +76,28 @@ def dispatch(arguments: Sequence[str]) -> None:
     if words == ["--version"]:
         print(f"pulse-train {__version__}")
         return
+    if words and words[0] in _OBJECTIVES:
+        words[:1] = ["train", f"--objective={words[0]}"]
     for name, command in COMMANDS.items():
         length = len(name.split())
         if words[:length] == name.split():
             other = _resolve(COMMANDS["train"].config) if command.reads_train_config else None
-            config = parse(_resolve(command.config), words[length:], f"pulse-train {name}", other)
+            kind = _resolve(command.config)
+            config = parse(kind, words[length:], f"pulse-train {name}", other, _note)
             _resolve(command.function)(config)
             return
     if not words or {"-h", "--help"} & set(words[:2]):
         print(_overview())
         return
-    raise UserError(
-        f"Unknown command {words[0]}.{did_you_mean(words[0], COMMANDS)} "
-        f"The commands are: {', '.join(COMMANDS)}."
-    )
+    hint = did_you_mean(words[0], COMMANDS)
+    if words[0] in _COUNTERPARTS:
+        hint = f" Here it is `pulse-train {_COUNTERPARTS[words[0]]}`."
+    raise UserError(f"Unknown command {words[0]}.{hint} The commands are: {', '.join(COMMANDS)}.")
+
+
+def _note(text: str) -> None:
+    if process_info().rank == 0:
+        show(text, file=sys.stderr)
 
 
 def _resolve(path: str) -> Any:
@@ -84,7 +106,7 @@ def _resolve(path: str) -> Any:
 
 def _overview() -> str:
     rows = [
-        f"  {name:<14}{_resolve(command.config).__doc__.splitlines()[0]}"
+        f"  {name:<16}{_resolve(command.config).__doc__.splitlines()[0]}"
         for name, command in COMMANDS.items()
     ]
     return "\n".join(
@@ -93,7 +115,7 @@ def _overview() -> str:
             "Fine-tune and continue the pre-training of Llama-family language models.\n",
             *rows,
             "\n`pulse-train COMMAND --help` lists a command's flags. To start:\n",
-            "  pulse-train train --model HuggingFaceTB/SmolLM2-135M \\",
-            "      --data-path dialogues.jsonl --save runs/first",
+            "  pulse-train init --model HuggingFaceTB/SmolLM2-135M --data-path dialogues.jsonl",
+            "  pulse-train train --config train.yaml",
         ]
     )

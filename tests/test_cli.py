@@ -30,10 +30,22 @@ def test_help_imports_nothing_heavy_and_leaves_out_idle_flags():
     assert "--num-layers" not in text
 
 
+def test_help_opens_with_a_dozen_flags_and_lists_each_once(capsys):
+    with pytest.raises(SystemExit):
+        dispatch(["train", "--help"])
+    text = capsys.readouterr().out
+    first = text[text.index("\n  --") :].partition("\n\n")[0]
+    listed, opening = (re.findall(r"^  (--[\w-]+)", each, re.MULTILINE) for each in (text, first))
+    assert len(opening) == 12
+    assert {"--model", "--data-path", "--save", "--lr", "--lora-rank"} < set(opening)
+    assert len(listed) == len(set(listed)) > 80
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["trian"], "Did you mean train?"),
+        (["merge-lora", "run.yml"], "Here it is `pulse-train export --merge`."),
         (["train", "--model", "m"], "--save is required"),
         (["train", "--config", "\x1b[2J.yaml"], "\\x1b[2J.yaml"),
         (["--local_rank=0", "train", "--bogus"], "Unknown flag --bogus"),

@@ -46,6 +46,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def rules_of(field: dataclasses.Field[Any]) -> Option:
+    return field.metadata["option"]
+
+
 def base_type(annotation: Any) -> Any:
     """Return `X` for the annotation `X | None`."""
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):
@@ -81,6 +85,17 @@ class Options:
 
     def check(self) -> None:
         """Raise `UserError` for options that do not go together."""
+
+
+def accepted_names(kind: type[Options]) -> dict[str, tuple[dataclasses.Field[Any], bool]]:
+    """Every name that `kind` accepts, with its field and whether the name negates it."""
+    found = {}
+    for field in dataclasses.fields(kind):
+        for name in (field.name, *rules_of(field).aliases):
+            found[name] = (field, False)
+            if base_type(field.type) is bool:
+                found[f"no_{name}"] = (field, True)
+    return found
 
 
 def explicit(config: Options) -> dict[str, Any]:
@@ -141,14 +156,14 @@ def _convert_scalar(name: str, kind: Any, value: Any) -> Any:
             return str(value)
         wanted = "a name or a path"
     else:
-        number = _parse_number(value)
+        number = parse_number(value)
         if number is not None and (kind is float or number == int(number)):
             return kind(number)
         wanted = "a whole number" if kind is int else "a number"
     raise UserError(f"{name} takes {wanted}, not {value!r}.")
 
 
-def _parse_number(value: Any) -> float | None:
+def parse_number(value: Any) -> float | None:
     # Strings are accepted too: flags are strings, and YAML 1.1 reads 1e-4 as a string.
     if isinstance(value, bool):
         return None

@@ -1,0 +1,92 @@
+"""`pulse-train convert-config`."""
+
+import sys
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pulse_train import __version__
+from pulse_train.config.config_file import read_entries
+from pulse_train.config.convert import ConvertConfig
+from pulse_train.config.data_commands import InspectConfig
+from pulse_train.config.runs import TrainConfig
+from pulse_train.config.vocabulary.conversion import Conversion, convert_settings
+from pulse_train.config.vocabulary.settings import Epoch, Settings
+from pulse_train.config.vocabulary.translation import TRL, Tool, tool_of
+from pulse_train.errors import UserError
+from pulse_train.printing import show, visible
+
+
+def convert_config(config: ConvertConfig) -> None:
+    output = Path(config.output).expanduser() if config.output else None
+    if output and output.exists():
+        raise UserError(f"--output {config.output} exists. Name another file, or delete that one.")
+    given = {entry.name: entry.value for entry in read_entries(config.file, "The config")}
+    tool = _tool(config, given)
+    if config.objective:
+        given["objective"] = config.objective
+    try:
+        conversion = _converted(tool, Settings(given, config.gpus), config.measure)
+    except UserError as error:
+        raise UserError(f"{config.file} cannot be converted. {error}") from None
+    origin = f"Converted from {config.file} ({tool.name}) by pulse-train {__version__}."
+    comments = [f"# {_as_comment(line)}\n" for line in (origin, *conversion.report())]
+    body = yaml.safe_dump(conversion.values, sort_keys=False, allow_unicode=True)
+    text = "".join([*comments, "\n", body])
+    if output is None:
+        print(text, end="")
+        return
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with output.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UserError(f"--output {config.output}: {error.strerror}.") from None
+    show(*conversion.report(), f"Wrote {config.output}.", file=sys.stderr)
+
+
+def _tool(config: ConvertConfig, given: dict[str, Any]) -> Tool:
+    tool = tool_of(given)
+    if tool is None and "model_name_or_path" not in given:
+        raise UserError(
+            f"{config.file} is not a training config of Axolotl (with base_model and datasets), "
+            "LLaMA-Factory or TRL (with model_name_or_path). A config of ours needs no converting."
+        )
+    if tool and config.objective:
+        raise UserError(f"--objective is for TRL. A config of {tool.name} names its own.")
+    return tool or TRL
+
+
+def _converted(tool: Tool, settings: Settings, measure: bool) -> Conversion:
+    conversion = convert_settings(tool, settings)
+    try:
+        TrainConfig(**conversion.values)
+        if measure:
+            epoch = _measured(conversion.values)
+            conversion = convert_settings(tool, replace(settings, epoch=epoch))
+    except UserError as error:
+        # The file is still worth having, as when the data is on another machine.
+        conversion.lost.insert(0, f"Before it can run: {error}")
+    return conversion
+
+
+def _measured(values: dict[str, Any]) -> Epoch:
+    """Tokenize and pack the training data, as `train` will."""
+    # These imports take seconds, which --no-measure saves.
+    from pulse_train.data.dataset.loading import load_data
+    from pulse_train.data.dataset.sampler import StepSampler
+    from pulse_train.data.tokenization.tokenizer import read_tokenizer, tokenizer_folder
+
+    names = {field.name for field in fields(InspectConfig)}
+    config = InspectConfig(**{name: value for name, value in values.items() if name in names})
+    assert config.seq_length is not None, "Each tool has a default."
+    data = load_data(config, read_tokenizer(tokenizer_folder(config)), config.seq_length)
+    sampler = StepSampler(data.train, config.seq_length, batch_size=1, seed=config.seed)
+    return Epoch(examples=sum(sampler.quotas), sequences=sampler.steps_in(1))
+
+
+def _as_comment(line: str) -> str:
+    """A comment ends at any kind of line break, and YAML refuses unprintable characters."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in visible(line))

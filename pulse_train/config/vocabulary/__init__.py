@@ -1,0 +1,1 @@
+"""The settings of transformers, TRL, peft, Axolotl and LLaMA-Factory, as tables onto ours."""

@@ -1,0 +1,364 @@
+"""Runs in the manner of each tool's SFT, LoRA and DPO examples: follow one message, and it trains.
+
+The cases are written for a tiny model, with the keys that those examples use.
+"""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import datasets
+import pytest
+import yaml
+
+from pulse_train import UserError
+from pulse_train.cli import dispatch
+from tests.support.dialogues import write_jsonl
+from tests.support.preferences import random_pairs
+from tests.support.runs import column
+
+PAIRS = random_pairs(24)
+TRL = """--model_name_or_path base --learning_rate 3.0e-3 --num_train_epochs 1 --output_dir out
+    --per_device_train_batch_size 2 --gradient_accumulation_steps 2 --eval_strategy steps
+    --eval_steps 2 --max_length 96"""
+TRL_SFT = f"sft {TRL} --dataset_name chats --packing --eos_token '</s>' --push_to_hub"
+TRL_DPO = f"dpo {TRL} --dataset_name pairs --max_steps 3 --no_remove_unused_columns"
+TRL_LORA = " --use_peft --lora_r 4 --lora_alpha 2"
+AXOLOTL = """
+base_model: base
+model_type: AutoModelForCausalLM
+output_dir: out
+dataset_prepared_path:
+val_set_size: 0.25
+sequence_len: 96
+micro_batch_size: 2
+gradient_accumulation_steps: 3
+num_epochs: 1
+learning_rate: 0.003
+lr_scheduler: cosine
+warmup_ratio: 0.2
+optimizer: adamw_bnb_8bit
+weight_decay: 0.0
+bf16: auto
+tf32: false
+gradient_checkpointing: true
+attn_implementation: flash_attention_2
+evals_per_epoch: 2
+saves_per_epoch: 1
+logging_steps: 1
+wandb_project:
+resume_from_checkpoint:
+special_tokens: {pad_token: <unk>}
+"""
+AXOLOTL_SFT = f"""{AXOLOTL}
+sample_packing: true
+datasets: [{{path: data/tasks.jsonl, type: alpaca}}]
+"""
+AXOLOTL_LORA = """
+lora_model_dir:
+lora_r: 4
+lora_alpha: 2
+lora_dropout: 0.05
+lora_target_linear: true
+"""
+AXOLOTL_DPO = f"""{AXOLOTL}{AXOLOTL_LORA}
+adapter: lora
+load_in_8bit: true
+rl: dpo
+chat_template: chatml
+datasets:
+  - path: data/debates.jsonl
+    type: chat_template.default
+    field_messages: thread
+    field_chosen: better
+    field_rejected: worse
+    message_property_mappings: {{role: who, content: said}}
+    roles: {{user: [asker], assistant: [oracle]}}
+"""
+FACTORY = """
+model_name_or_path: base
+trust_remote_code: true
+do_train: true
+template: default
+cutoff_len: 96
+max_samples: 500
+preprocessing_num_workers: 1
+dataloader_num_workers: 2
+output_dir: out
+overwrite_output_dir: true
+plot_loss: true
+save_only_model: false
+report_to: none
+logging_steps: 2
+save_steps: 100
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 4
+learning_rate: 3.0e-3
+num_train_epochs: 1.0
+lr_scheduler_type: cosine
+warmup_ratio: 0.2
+ddp_timeout: 90000000
+"""
+FACTORY_SFT = f"{FACTORY}stage: sft\ndataset: tasks,quiz\n"
+FACTORY_LORA = "finetuning_type: lora\nlora_rank: 4\nlora_target: all\n"
+FACTORY_DPO = (
+    f"{FACTORY}{FACTORY_LORA}stage: dpo\npref_beta: 0.2\npref_loss: sigmoid\ndataset: debates\n"
+)
+REGISTRY = {
+    "tasks": {"file_name": "tasks.jsonl"},
+    "quiz": {"file_name": "quiz.jsonl", "columns": {"prompt": "ask", "response": "tell"}},
+    "debates": {
+        "file_name": "debates.jsonl",
+        "ranking": True,
+        "formatting": "sharegpt",
+        "columns": {"messages": "thread", "chosen": "better", "rejected": "worse"},
+        "tags": {"role_tag": "who", "content_tag": "said", "user_tag": "asker"}
+        | {"assistant_tag": "oracle"},
+    },
+    "remote": {"hf_hub_url": "owner/set", "subset": "en", "split": "main"},
+    "reversed": {"file_name": "quiz.jsonl", "columns": {"prompt": "tell", "response": "ask"}},
+}
+
+
+@pytest.fixture(autouse=True)
+def project(tiny, tmp_path, monkeypatch):
+    """The folder in which the other tool was run."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("base").symlink_to(tiny["model"])
+    for folder in ("data", "chats", "pairs"):
+        Path(folder).mkdir()
+    chats = [{"messages": [{"role": "user", "content": pair["prompt"]}]} for pair in PAIRS]
+    for chat, pair in zip(chats, PAIRS, strict=True):
+        chat["messages"].append({"role": "assistant", "content": pair["chosen"]})
+    for folder, records in (("chats", chats), ("pairs", PAIRS)):
+        write_jsonl(Path(folder, "train.jsonl"), records[:20])
+        write_jsonl(Path(folder, "test.jsonl"), records[20:])
+    tasks = [
+        {"instruction": pair["prompt"], "input": "", "output": pair["chosen"]} for pair in PAIRS
+    ]
+    write_jsonl(Path("data/tasks.jsonl"), tasks)
+    write_jsonl(
+        Path("data/quiz.jsonl"), [{"ask": p["prompt"], "tell": p["rejected"]} for p in PAIRS]
+    )
+    debates = [
+        {
+            "thread": [{"who": "asker", "said": pair["prompt"]}],
+            "better": {"who": "oracle", "said": pair["chosen"]},
+            "worse": {"who": "oracle", "said": pair["rejected"]},
+        }
+        for pair in PAIRS
+    ]
+    write_jsonl(Path("data/debates.jsonl"), debates)
+    Path("data/dataset_info.json").write_text(json.dumps(REGISTRY))
+
+
+def message_of(*words):
+    with pytest.raises(UserError) as error:
+        dispatch(words)
+    assert not Path("out").exists()
+    return str(error.value)
+
+
+def assert_trained(**expected):
+    config = yaml.safe_load(Path("out/config.yaml").read_text())
+    assert {key: config[key] for key in expected} == expected
+    assert config["lr"] == 3e-3
+    assert column("out", "iteration")
+    is_adapter = Path("out/model/adapter_config.json").exists()
+    assert is_adapter == bool(config["lora_rank"]) != Path("out/model/model.safetensors").exists()
+
+
+def converted(text, *words):
+    Path("theirs.yaml").write_text(text)
+    Path("ours.yaml").unlink(missing_ok=True)
+    dispatch(["convert-config", "theirs.yaml", "--output", "ours.yaml", *words])
+    text = Path("ours.yaml").read_text()
+    return yaml.safe_load(text), text.replace("\n#   ", " ")
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (TRL_SFT, {"objective": "sft", "lora_rank": None, "epochs": 1}),
+        (TRL_SFT + TRL_LORA, {"lora_rank": 4, "lora_alpha": 2, "lora_dropout": 0.05}),
+        (TRL_DPO + TRL_LORA, {"objective": "dpo", "train_iters": 3, "lora_rank": 4}),
+    ],
+    ids=["sft", "lora", "dpo"],
+)
+def test_a_command_line_of_trl_runs_after_one_change(line, expected):
+    message = message_of(*shlex.split(line))
+    flags, ours = re.fullmatch(r"(.*?): .* In their place, write `(.*)`\.", message).groups()
+    for flag in flags.split(", "):
+        line = re.sub(rf"{flag} \S+", "", line)
+    dispatch(shlex.split(f"{line} {ours}"))
+    assert_trained(global_batch_size=4, eval_interval=2, **expected)
+    sets = json.loads(Path("out/data.json").read_text())["sets"]
+    assert list(sets) == ["train", "validation"]
+    if "sft" in line:
+        # The folder's test split is not trained on.
+        assert sum(column("out", "samples")) == 20
+
+
+def test_a_config_of_trl_runs_as_it_is():
+    text = "model_name_or_path: base\ndatasets:\n  - path: chats\n  - path: data/tasks.jsonl\n"
+    Path("sft.yaml").write_text(text + "max_length: 96\nlearning_rate: 3e-3\noutput_dir: out")
+    dispatch(["sft", "--config", "sft.yaml"])
+    assert_trained(seq_length=96)
+    assert sum(column("out", "samples")) == 20 + 24
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (AXOLOTL_SFT, {"global_batch_size": 6, "split": "75,25", "checkpoint_activations": True}),
+        (
+            f"{AXOLOTL_SFT}{AXOLOTL_LORA}adapter: qlora\nload_in_4bit: true",
+            {"lora_rank": 4, "lora_alpha": 2, "quantize": "nf4", "overlong": "drop"},
+        ),
+        (AXOLOTL_DPO, {"objective": "dpo", "quantize": "int8", "lora_rank": 4}),
+        (
+            f"{FACTORY_SFT}finetuning_type: full\nlora_rank: 4\ndeepspeed: ds_z3_config.json",
+            {
+                "lora_rank": None,
+                "zero_stage": 3,
+                "data_path": ["data/tasks.jsonl", "data/quiz.jsonl"],
+            },
+        ),
+        (FACTORY_DPO, {"objective": "dpo", "beta": 0.2, "lora_rank": 4}),
+    ],
+    ids=["axolotl-sft", "axolotl-qlora", "axolotl-dpo", "factory-sft", "factory-dpo"],
+)
+def test_a_config_runs_once_it_is_converted_as_the_message_says(text, expected):
+    Path("their file.yml").write_text(text)
+    message = message_of("train", "--config", "their file.yml")
+    assert message_of("train", "their file.yml") == message
+    command, flag = re.findall(r"`(.*?)`", message)
+    dispatch(shlex.split(command)[1:])
+    assert "Before it can run" not in Path("converted.yaml").read_text()
+    dispatch(["train", *flag.split()])
+    assert_trained(lr_warmup_fraction=0.2, weight_decay=0, seed=42, **expected)
+
+
+def test_a_command_line_of_llama_factory_is_answered_with_ours():
+    settings = yaml.safe_load(FACTORY_SFT + FACTORY_LORA)
+    words = [word for key, value in settings.items() for word in (f"--{key}", str(value))]
+    command = re.search(r"`(pulse-train train .*)`", message_of("train", *words))[1]
+    dispatch(shlex.split(command)[1:])
+    assert_trained(lora_rank=4, field=["ask=instruction", "tell=output"])
+    assert sum(column("out", "samples")) == 48
+
+
+def test_a_step_keeps_its_number_of_samples_and_an_epoch_its_validations():
+    text = AXOLOTL_SFT.replace("sample_packing: true", "").replace("_steps: 3", "_steps: 2")
+    config, _ = converted(text.replace("sequence_len: 96", "sequence_len: 128"))
+    dispatch(["train", "--config", "ours.yaml"])
+    full_steps = column("out", "samples")[:-1]
+    assert config["global_batch_size"] < 4
+    assert sum(full_steps) / len(full_steps) == pytest.approx(2 * 2, abs=1.5)
+    # Before training, and twice in the epoch.
+    assert len(column("out", "iteration", "eval.jsonl")) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "expected"),
+    [
+        (AXOLOTL_SFT, "--gpus 4", {"global_batch_size": 24, "nproc": 4}),
+        (
+            f"{AXOLOTL_SFT}context_parallel_size: 2\nearly_stopping_patience: 3\n"
+            "deepspeed: deepspeed_configs/zero3_bf16_cpuoffload_all.json\n"
+            "overrides_of_model_config: {rope_scaling: {type: yarn, factor: 4}, rope_theta: 50000}",
+            "--gpus 8",
+            {"global_batch_size": 24, "context_parallel_size": 2, "early_stopping_patience": 3}
+            | {"zero_stage": 3, "offload_optimizer": True, "offload_param": True}
+            | {"rope_scaling": "yarn", "rope_scaling_factor": 4, "rotary_base": 50000},
+        ),
+        (
+            f"{AXOLOTL_SFT}fsdp_config: {{offload_params: false, reshard_after_forward: true}}\n"
+            "warmup_steps: 0\ncosine_min_lr_ratio: 0.1\nlora_r: 8\nrl: orpo\norpo_alpha: 0.3",
+            "",
+            {"zero_stage": 3, "offload_param": None, "min_lr": 3e-4, "lora_rank": None}
+            | {"objective": "orpo", "beta": 0.3, "overlong": None},
+        ),
+        (
+            "base_model: base\nwarmup_steps: 0\n"
+            "datasets: [{path: o/n, name: en, split: 'train[:5%]'}]",
+            "",
+            {"data_path": ["hf:o/n:en@train[:5%]"], "lr_warmup_iters": 0, "seq_length": 512},
+        ),
+        (
+            "model_name_or_path: base\ndataset: remote,tasks\nmax_samples: 9\neval_dataset: quiz\n"
+            "mix_strategy: interleave_over\ninterleave_probs: 0.75,0.25\nquantization_bit: 4\n"
+            "rope_scaling: linear\nearly_stopping_steps: 2\nmask_history: true",
+            "",
+            {"data_path": ["0.75", "hf:owner/set:en@main[:9]", "0.25", "data/tasks.jsonl"]}
+            | {"valid_data_path": ["data/quiz.jsonl"], "field": ["ask=instruction", "tell=output"]}
+            | {"lora_rank": 8, "quantize": "nf4", "lr": 5e-5, "epochs": 3, "train_on": "last"}
+            | {"rope_scaling": "linear", "early_stopping_patience": 2, "beta": None},
+        ),
+        (
+            "model_name_or_path: base\nstage: dpo\npref_loss: simpo\ndataset: debates\n"
+            "adapter_name_or_path: earlier\nlora_rank: 2\nmax_steps: 7",
+            "",
+            {"objective": "simpo", "beta": 0.1, "adapter": "earlier", "lora_rank": None}
+            | {"train_iters": 7, "epochs": None},
+        ),
+        (
+            "model_name_or_path: base\ndataset_name: o/n\nuse_peft: true\nlora_r: 64",
+            "--objective dpo",
+            {"objective": "dpo", "lr": 1e-6, "seq_length": 1024, "overlong": None}
+            | {"lora_rank": 64, "lora_alpha": 32, "epochs": 3, "lr_decay_style": "linear"},
+        ),
+    ],
+)
+def test_settings_and_the_tools_defaults_are_carried_over(text, words, expected):
+    config, report = converted(text, "--no-measure", *words.split())
+    assert {key: config.get(key) for key in expected} == expected
+    assert "Before it can run" not in report
+
+
+def test_what_is_left_behind_is_listed_and_stays_a_comment(capsys):
+    text = FACTORY_SFT.replace("tasks,quiz", "quiz,reversed,gone")
+    text += 'use_dora: true\nhf_hub_token: SECRET\n"odd\\nlr: 9\\u2028\\e": 1'
+    config, report = converted(text, "--no-measure")
+    lost, rest = report.split("# Carried over, with a difference:")
+    for part in ("use_dora: pulse-train has no DoRA", "template: ", "odd lr: 9 \\x1b: "):
+        assert part in lost
+    assert "has no gone" in rest
+    assert "The field tell means two things" in rest
+    assert "hf_hub_token" in rest
+    assert "SECRET" not in report
+    assert config["lr"] == 3e-3
+    assert "use_dora" in capsys.readouterr().err
+
+
+def test_data_that_is_elsewhere_does_not_stop_the_conversion():
+    config, report = converted(FACTORY_SFT.replace("tasks,quiz", "tasks"), "--no-measure")
+    Path("data/tasks.jsonl").unlink()
+    unmeasured, report = converted(FACTORY_SFT.replace("tasks,quiz", "tasks"))
+    assert unmeasured == config
+    assert "Before it can run: data/tasks.jsonl: no such file" in report
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "message"),
+    [
+        (f"{AXOLOTL_SFT}rl: grpo", [], "rl: pulse-train has no reward models and no online RL"),
+        (f"{FACTORY}stage: rm", [], "stage: pulse-train has no reward models"),
+        (f"{FACTORY_SFT}finetuning_type: freeze", [], "the whole model or a LoRA adapter"),
+        (f"{FACTORY_SFT}dataset_dir: away", [], "away/dataset_info.json .* Set dataset_dir"),
+        (AXOLOTL_SFT.replace("0.003", "fast"), [], "learning_rate: --lr takes a number"),
+        (AXOLOTL_SFT + "tensor_parallel_size: 0", [], "takes a whole number above 0"),
+        ("model: base\nlr: 1e-4", [], "needs no converting"),
+        (AXOLOTL_SFT, ["--objective", "dpo"], "--objective is for TRL"),
+        (AXOLOTL_SFT, ["--output", "theirs.yaml"], "theirs.yaml exists"),
+    ],
+    ids=range(9),
+)
+def test_a_config_that_none_of_ours_can_stand_for_is_refused(text, words, message):
+    with pytest.raises(UserError, match=message):
+        converted(text, *words)
+    assert Path("theirs.yaml").read_text() == text
+    assert not Path("ours.yaml").exists()
