@@ -1,5 +1,6 @@
 """TensorBoard and Weights & Biases, read back from what the real libraries wrote."""
 
+import html
 import json
 import shutil
 import sys
@@ -7,11 +8,15 @@ import sys
 import pytest
 
 from pulse_train import UserError
+from pulse_train.printing import visible
+from tests.support.dialogues import write_jsonl
 from tests.support.ranks import on_ranks
 from tests.support.runs import column, lines, run, train_on_rank
 
 pytest.importorskip("tensorboard")
 pytest.importorskip("wandb")
+
+MARKUP = "# a\n```\n<b>*c*</b> &amp;\n\n[d](e)"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,6 +36,8 @@ def resumed(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("resumed")
     settings = tiny | {"train_iters": 6, "save_interval": 2, "eval_interval": 2}
     settings |= {"report_to": ["tensorboard", "wandb"], "run_name": "first try"}
+    prompts = write_jsonl(tmp_path_factory.mktemp("prompts") / "prompts", [{"prompt": MARKUP}])
+    settings |= {"sample_prompts": str(prompts), "sample_max_new_tokens": 3}
     run(folder, settings, exit_interval=4)
     shutil.rmtree(folder / "checkpoints/iter_0000004")
     return run(folder, settings, ranks=2)
@@ -81,6 +88,26 @@ def test_a_tracker_shows_each_step_once_although_some_were_taken_twice(resumed, 
     steps, values = read("validation/loss")
     assert steps == [0, 2, 4, 6]
     assert values == pytest.approx(column(resumed, "loss", "eval.jsonl"), rel=1e-4)
+
+
+def test_tensorboard_shows_prompts_and_replies_as_they_are(resumed):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    board = EventAccumulator(str(resumed / "tensorboard")).Reload()
+    events = board.Tensors("samples/1/text_summary")
+    assert [event.step for event in events] == [0, 2, 4, 6]
+    for event, reply in zip(events, column(resumed, "reply", "samples.jsonl"), strict=True):
+        page = markdown_to_safe_html(event.tensor_proto.string_val[0])
+        text = page.removeprefix("<pre><code>").removesuffix("</code></pre>")
+        assert "<" not in text
+        assert html.unescape(text).replace("\n> ", "\n").startswith(f"> {MARKUP}\n{visible(reply)}")
+
+
+def test_wandb_gets_a_table_of_each_step_s_replies(resumed):
+    files = resumed.glob("wandb/offline-run-*/files/media/table/samples*.json")
+    rows = sorted(row for file in files for row in json.loads(file.read_text())["data"])
+    assert rows == [list(line.values())[:-1] for line in lines(resumed, "samples.jsonl")]
 
 
 def test_both_starts_are_one_named_run_in_wandb(resumed):

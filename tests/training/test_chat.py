@@ -53,7 +53,14 @@ def test_a_faulty_list_of_tools_is_refused_before_the_model_is_read(tmp_path, co
 
 @pytest.mark.parametrize(
     ("name", "calls"),
-    [("qwen2_5", 2), ("qwen3_5_think", 2), ("llama3_1", 1), ("gptoss", 1), ("gemma", 2)],
+    [
+        ("qwen2_5", 2),
+        ("qwen3_5_think", 2),
+        ("llama3_1", 1),
+        ("gptoss", 1),
+        ("gemma", 2),
+        ("olmo3_instruct", 2),
+    ],
 )
 def test_after_a_tool_s_result_the_prompt_is_that_of_training(tmp_path, name, calls):
     (jinja := tmp_path / "template.jinja").write_text(published(name))

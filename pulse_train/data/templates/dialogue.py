@@ -45,7 +45,9 @@ class Dialogue:
             return self.template.prompt(conversation)
         _, found, after = self.template.prompt_text(conversation).partition(self._mark)
         rest = self.template.tokenizer.encode([after])[0].tolist()
-        end = next((n for n, id in enumerate(rest) if id in self.template.stop_ids), None)
+        # Some templates end an earlier turn with another special token than the last turn.
+        stops = {*self.template.stop_ids} & {*rest} or self.template.tokenizer.specials.keys()
+        end = next((n for n, id in enumerate(rest) if id in stops), None)
         if not found or end is None:
             raise BadRecord("template_refused", "the chat template marks no end of a tool call")
         return [*self._called, *rest[end:]]
