@@ -17,11 +17,21 @@ class Relay:
     def __init__(self) -> None:
         #: What to do when each source is ready. It raises `EOFError` once the source has ended.
         self._readers: dict[Any, Callable[[], None]] = {}
+        #: Whether the function of `answer` is running.
+        self.answering = False
 
     def answer(self, function: Callable[[Any], Any]) -> tuple[Connection, dict[str, str]]:
         """Answer `ask_parent` by `function`. Return the end and the variables for rank 0."""
         ours, theirs = Pipe()
-        self._readers[ours] = lambda: ours.send(function(ours.recv()))
+
+        def reply() -> None:
+            question = ours.recv()
+            self.answering = True
+            answer = function(question)
+            self.answering = False
+            ours.send(answer)
+
+        self._readers[ours] = reply
         return theirs, {_QUESTIONS: str(theirs.fileno())}
 
     def copy(self, pipe: IO[bytes], stream: IO[str]) -> None:

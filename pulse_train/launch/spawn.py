@@ -85,9 +85,11 @@ def run_ranks(
 ) -> Any:
     """Run Python with `arguments(workspace)` as `nproc` ranks. Raises the earliest failure."""
     ranks: list[subprocess.Popen[bytes]] = []
-    received: set[int] = set()
+    received, relay = set[int](), Relay()
 
     def forward(number: int) -> None:
+        if number == signal.SIGINT and number in received and relay.answering:
+            raise KeyboardInterrupt  # Or a callback that hangs could never be left.
         received.add(number)
         # The terminal has sent Ctrl-C to the ranks too. On a second SIGINT they would not save.
         for rank in ranks:
@@ -96,7 +98,7 @@ def run_ranks(
     with (
         TemporaryDirectory(prefix="pulse-train-") as folder,
         handling(STOP_SIGNALS, forward),
-        closing(Relay()) as relay,
+        closing(relay),
     ):
         workspace = Path(folder)
         command = [sys.executable, *arguments(workspace)]

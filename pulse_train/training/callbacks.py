@@ -1,6 +1,7 @@
 """The user's callbacks, and what they decide about the run."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from copy import deepcopy
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -71,10 +72,9 @@ class RemoteCallbacks(Callbacks):
         self._ask = ask
 
     def notify(self, entry: dict[str, Any]) -> Verdict:
-        try:
+        # If that process has died, the `StopMonitor` stops the run.
+        with suppress(EOFError, OSError):
             self.verdict = self._ask(entry)
-        except (EOFError, OSError):  # That process has died.
-            self.verdict = Verdict.FAILED
         return self.verdict
 
 

@@ -5,9 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pulse_train.config.objective import WITH_REFERENCE
-from pulse_train.config.options import flag
 from pulse_train.config.runs import TrainConfig
-from pulse_train.data.dataset.account import left_out_warning
 from pulse_train.data.dataset.loading import load_data
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.data.readers.in_memory import GivenData
@@ -30,8 +28,9 @@ from pulse_train.training.reference import ReferencePass
 from pulse_train.training.release import closing_engine, free_memory
 from pulse_train.training.sample_prompts import read_prompts
 from pulse_train.training.sample_replies import SampleReplies
-from pulse_train.training.schedule import batch_sizes, schedule_notes, total_steps, warmup_outlasts
+from pulse_train.training.schedule import batch_sizes, total_steps
 from pulse_train.training.setup import RunSetup, set_up
+from pulse_train.training.summary import print_summary
 from pulse_train.training.template_date import template_date
 from pulse_train.training.trainer import Trainer, run_directory
 
@@ -68,34 +67,25 @@ def _train(
         sampler = StepSampler(
             data.train, length, config.global_batch_size, config.seed, config.rampup_batch_size
         )
-        efficiency = sampler.packing_efficiency()
     refuse_different_data(data, world, given)
     if config.load_best_model_at_end and (not data.valid or config.eval_iters == 0):
-        asks = (
-            "early_stopping_patience"
-            if config.early_stopping_patience
-            else "load_best_model_at_end"
-        )
-        raise UserError(f"{flag(asks)} needs validation: give --valid-data-path or --split.")
+        patience = config.early_stopping_patience
+        asks = "--early-stopping-patience" if patience else "--load-best-model-at-end"
+        raise UserError(f"{asks} needs validation: give --valid-data-path or --split.")
     world.print(*data.describe())
     if data.train.weights:
         world.print(f"The weights are shares of the {data.train.weighed_by}.")
-    world.print(*left_out_warning(data.corpora().values()), file=sys.stderr)
     prompts = read_prompts(config, data, world)
     trainer = Trainer(setup, path, data.template, data.train.fingerprint, bool(loss_function))
     reference = ReferencePass(trainer) if config.objective in WITH_REFERENCE else None
     trainer.directory.gpu_memory = setup.gpu_memory
     with world.together():
         total = total_steps(config, sampler, trainer.progress)
-        passes = ", ".join(f"{name} {n:.2f}" for name, n in sampler.passes(total).items())
+        print_summary(setup, data, sampler, total, trainer.progress.iteration)
         if world.rank == 0:
             with writing(path):
                 data.write_account(path)
-    world.print(f"steps: {total}; packing efficiency: {efficiency:.1%}; passes: {passes}")
     world.print(*compatibility_notes(config, bool(data.train.weights)))
-    world.print(*schedule_notes(config, total))
-    if warning := warmup_outlasts(config, total):
-        world.print(warning, file=sys.stderr)
     world.print(*config.patience_warning(total), file=sys.stderr)
     with zero_init(setup.settings, mesh):
         model = setup.build_model()
