@@ -8,6 +8,7 @@ import argparse
 import gc
 import io
 import json
+import os
 import random
 import sys
 import tempfile
@@ -30,7 +31,7 @@ from tests.support.tokenizers import make_tokenizer
 MIB = 1 << 20
 #: Both models have the proportions of Llama 3 8B's blocks. The vocabulary is small, so that the
 #: loss, which both sides compute in chunks, decides nothing.
-COMMON = {"vocab_size": 512, "max_position_embeddings": 1 << 17}
+COMMON = {"vocab_size": 384, "max_position_embeddings": 1 << 17}
 DEEP = COMMON | {"num_hidden_layers": 32, "hidden_size": 128, "intermediate_size": 448}
 DEEP |= {"num_attention_heads": 4, "num_key_value_heads": 1}
 #: Attention over 32,000 tokens takes a CPU long, so this one has few blocks.
@@ -50,7 +51,7 @@ def random_model(folder: Path, sizes: dict[str, int]) -> Path:
 
 
 def job_for(model: Path, length: int, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
-    ids = random.Random(length).choices(range(3, COMMON["vocab_size"]), k=length)
+    ids = random.Random(length).choices(range(3, 256), k=length)
     scratch = Path(tempfile.mkdtemp(dir=model.parent))
     data = write_jsonl(scratch / "sample.jsonl", [{"input_ids": ids, "labels": ids}])
     paths = {"model": str(model), "data": str(data), "scratch": str(scratch)}
@@ -85,10 +86,22 @@ def ours(model: Path, length: int, settings: dict[str, Any], ranks: int = 1) -> 
     return max(on_ranks(ranks, measure, pulse_train_side, job, threads, timeout=3600))
 
 
+def trl_alone(job: dict[str, Any]) -> dict[str, Any]:
+    from trl.trainer import utils
+
+    # Its loss would otherwise take room for 32,768 logits a token, also in this small vocabulary.
+    assert utils._CHUNKED_LOGPROB_CHUNK_SIZE > COMMON["vocab_size"]
+    utils._CHUNKED_LOGPROB_CHUNK_SIZE = COMMON["vocab_size"]
+    # With a launcher's variables, accelerate would look for other ranks.
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    return trl_side(job)
+
+
 def trl(model: Path, length: int) -> Any:
     """With SDPA and the chunked loss, its defaults. Adam's state appears in the first step."""
     job = job_for(model, length, 2, {"gradient_checkpointing": True})
-    return on_ranks(1, measure, trl_side, job, torch.get_num_threads(), timeout=3600)[0]
+    return on_ranks(1, measure, trl_alone, job, torch.get_num_threads(), timeout=3600)[0]
 
 
 def context(folder: Path) -> bool:
@@ -145,6 +158,7 @@ def longest(folder: Path) -> bool:
 
 
 def main() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     parts = {part.__name__: part for part in (context, linear, longest)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
