@@ -51,6 +51,9 @@ class ScriptBatches:
                 self._wanted.add(split)
             if not all(map(all, has)):
                 self._first_stage_reads.add(split)
+        patience = state.started().setup.config.early_stopping_patience
+        if patience and "validation" not in self._wanted:
+            raise UserError("--early-stopping-patience needs validation, and the script has none.")
         self.total_steps = self._args.train_iters if "train" in self._wanted else progress.iteration
 
     def steps(self, progress: Progress) -> Generator[GlobalBatch, None, None]:

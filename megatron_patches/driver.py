@@ -45,11 +45,7 @@ def pretrain_with_dataloader(
     """Parse the flags, and train. `data_post_process` is for curricula, and is not called."""
     with reporting_failures():
         config, own = parse_flags(sys.argv[1:], extra_args_provider, args_defaults or {})
-        if config.context_parallel_size > 1:
-            raise UserError(
-                "--context-parallel-size: a script's batches cannot be divided by tokens. Use "
-                "`pulse-train train`, or --tensor-model-parallel-size with --sequence-parallel."
-            )
+        _refuse_flags_of_train(config)
         if config.nproc and starts_ranks(config.nproc):
             run_ranks(lambda _: sys.orig_argv[1:], config.nproc)
             sys.exit(0)
@@ -73,6 +69,19 @@ def pretrain(
         extra_args_provider=named.get("extra_args_provider"),
         args_defaults=named.get("args_defaults"),
     )
+
+
+def _refuse_flags_of_train(config: ScriptConfig) -> None:
+    if config.context_parallel_size > 1:
+        raise UserError(
+            "--context-parallel-size: a script's batches cannot be divided by tokens. Use "
+            "`pulse-train train`, or --tensor-model-parallel-size with --sequence-parallel."
+        )
+    if config.sample_prompts:
+        raise UserError(
+            "--sample-prompts: a script's data has no template that prompts could be put in. "
+            "Leave the flag out, or use `pulse-train train`."
+        )
 
 
 def _start(config: ScriptConfig, own: dict[str, Any], stack: ExitStack) -> None:

@@ -76,7 +76,7 @@ def forward_step(iterator, model):
 
 def dataloader_provider():
     args, size = get_args(), get_args().micro_batch_size
-    args.do_train, args.do_valid, args.do_test = True, True, False
+    args.do_train, args.do_valid, args.do_test = True, QUIRK != "unvalidated", False
     if mpu.get_tensor_model_parallel_rank() or (
         QUIRK == "prefix" and not mpu.is_pipeline_first_stage()
     ):

@@ -147,6 +147,12 @@ def test_over_skipping_is_named(stock, tmp_path):
         ({"global_batch_size": 3}, "must be a multiple of 2"),
         ({"rampup_batch_size": [1, 1, 9]}, "must be multiples of 2"),
         ({"no_such_flag": True}, "Unknown flag --no-such-flag"),
+        ({"context_parallel_size": 2}, "a script's batches cannot be divided"),
+        ({"sample_prompts": "prompts.txt"}, "a script's data has no template"),
+        (
+            {"early_stopping_patience": 2, "eval_iters": 1, "quirk": "unvalidated"},
+            "the script has none",
+        ),
     ],
 )
 def test_a_mistake_is_named(stock, tmp_path, changes, message):
