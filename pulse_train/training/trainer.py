@@ -1,6 +1,5 @@
 """The trainer: a model on an engine, with its run directory, checkpoints and export."""
 
-import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +23,6 @@ from pulse_train.engine.engine import STATE_KINDS, Engine
 from pulse_train.errors import TrainingError
 from pulse_train.launch.environment import command_process
 from pulse_train.model.placement import WeightSource
-from pulse_train.model.tensors import tensor_specs
 from pulse_train.reporting.run_directory import RunDirectory, record_failure
 from pulse_train.training.checkpoint_contents import CheckpointContents
 from pulse_train.training.downloads import once_per_host
@@ -74,12 +72,10 @@ class Trainer:
         """Find the checkpoint to start from, and check that it fits. No weight is loaded yet."""
         self.setup, self.config, self.world = setup, setup.config, setup.mesh.world
         self.directory, self._keeps = RunDirectory(path), setup.config.save is not None
-        source, tensors = setup.model_source, tensor_specs(setup.model_config).values()
+        source = setup.model_source
         once_per_host(self.world, source.download)
         self.directory.hub_commits = source.folders.commits
         self._contents = CheckpointContents(setup, template)
-        total = sum(math.prod(tensor.shape) for tensor in tensors)
-        trainable = sum(math.prod(tensor.shape) for tensor in tensors if tensor.trained)
         with self.world.together():
             self.identity = identity_of(
                 self.config,
@@ -94,7 +90,6 @@ class Trainer:
                 "template_date": template.date.isoformat() if template and template.date else None,
             }
             warnings = frozen_token_warnings(source, template.special_ids if template else [])
-        self.world.print(f"parameters: {trainable:,} trainable of {total:,}")
         self.world.print(*warnings, file=sys.stderr)
         save = path if self._keeps else None
         self._start = find_start(

@@ -27,7 +27,7 @@ from tests.compatibility.releases import RECORDED
 from tests.data.chat_styles import CHATML
 from tests.support import stock_loading
 from tests.support.dialogues import write_jsonl
-from tests.support.models import VARIANTS, as_examples, make_model
+from tests.support.models import VARIANTS, YARN, as_examples, make_model
 from tests.support.sentencepiece_model import sentencepiece_model
 from tests.support.tokenizers import make_tokenizer
 
@@ -94,16 +94,19 @@ def chatml_adapter(folder):
     return {"lora_rank": 8, "lora_target_modules": ["all-linear", "lm_head"], "train_iters": 25}
 
 
-def extended(variant, **flags):
+def extended(variant, changes=None, **flags):
     """The dialogue is longer than the model's own context."""
 
     def build(folder):
-        make_model(folder, variant, intermediate_size=72, max_position_embeddings=32)
+        sizes = {"intermediate_size": 72, "max_position_embeddings": 32}
+        make_model(folder, variant, **sizes | (changes or {}))
         return flags
 
     return build
 
 
+#: As published, both types of Olmo 3's layers have this base.
+ONE_BASE = {"rope_scaling": YARN | {"rope_theta": 5e5}}
 EXTENDED = {
     "rope-linear": extended("llama2", rope_scaling="linear"),
     "rope-dynamic": extended("mixtral", rope_scaling="dynamic"),
@@ -111,7 +114,7 @@ EXTENDED = {
     "rope-llama3": extended("qwen2-yarn", rope_scaling="llama3", rotary_base=300),
     "rope-base": extended("qwen3", rotary_base=1e5),
     "rope-towers": extended("gemma3-vision", rope_scaling="yarn", rotary_base=300),
-    "rope-by-layer": extended("olmo3", rope_scaling_factor=16, rotary_base=300),
+    "rope-by-layer": extended("olmo3", ONE_BASE, rope_scaling_factor=16, rotary_base=300),
     "rope-adapter": extended("llama2", rope_scaling="yarn", lora_rank=2),
 }
 BUILDERS = {variant: family(variant) for variant in VARIANTS} | {

@@ -227,7 +227,7 @@ def test_a_run_with_dynamic_scaling_shares_no_prefix_and_resumes_only_so(
         train(TrainConfig(**settings, **scaling("dynamic", 5)))
 
 
-def test_an_adapter_brings_its_scaling_to_eval_merge_and_further_training(
+def test_an_adapter_brings_its_scaling_to_eval_chat_merge_and_further_training(
     tiny, short_model, tmp_path, capsys
 ):
     settings = tiny | {"model": str(short_model("llama2")), "train_iters": 1}
@@ -242,6 +242,12 @@ def test_an_adapter_brings_its_scaling_to_eval_merge_and_further_training(
         scored = {"model": model, "data_path": tiny["valid_data_path"], "seq_length": 96}
         dispatch(["eval", *flags(scored), "--json"])
         assert json.loads(capsys.readouterr().out)["loss"] == validated
+    replies = []
+    for model in (adapter, tmp_path / "merged"):
+        asked = {"model": model, "prompt": "what time is it " * 6, "temperature": 0}
+        dispatch(["chat", *flags(asked), "--max-new-tokens", "8"])
+        replies.append(capsys.readouterr().out)
+    assert replies[0] == replies[1] and replies[0].strip()
     further = train(TrainConfig(**settings | {"model": adapter}, save=tmp_path / "second")).model
     assert column(tmp_path / "second", "loss", "eval.jsonl")[0] == validated
     assert json.loads((further / "pulse_train.json").read_text())["version"] == 2
