@@ -18,6 +18,7 @@ from pulse_train.config.options import (
     rules_of,
 )
 from pulse_train.config.vocabulary.settings import TRUTH
+from pulse_train.config.vocabulary.training_arguments import TRACKERS
 from pulse_train.errors import UserError
 
 #: A long `--help` opens with these.
@@ -74,7 +75,7 @@ def is_shared(name: str, value: Any) -> bool:
     """Whether this is a name of ours with a value that only transformers has."""
     words = value if isinstance(value, list) else [value]
     if name == "report_to":
-        return value is not None and any(word not in ("tensorboard", "wandb") for word in words)
+        return value is not None and any(word not in TRACKERS for word in words)
     # Megatron's is a switch, and theirs names a file.
     return name == "deepspeed" and bool(words) and not isinstance(words[0], bool)
 

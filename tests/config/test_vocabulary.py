@@ -227,6 +227,16 @@ def test_one_note_tells_what_is_idle_what_differs_and_which_defaults_apply():
     assert "SECRET" not in note
     parsed("--lr 1e-4 --bf16 true --deepspeed --report-to wandb", notes)
     assert notes == [note]
+    parsed("--learning_rate 1e-4 --bf16 False", notes)
+    assert "unless you give --fp32" in notes[1]
+
+
+def test_a_command_that_does_not_train_takes_no_flag_in_silence():
+    notes = []
+    parse(ChatConfig, ["--model", "m", "--trust_remote_code"], "chat", note=notes.append)
+    assert "Without effect here: --trust_remote_code." in notes[0]
+    with pytest.raises(UserError, match="Unknown flag --use_peft"):
+        parse(ChatConfig, ["--model", "m", "--use_peft"], "chat")
 
 
 def test_the_commands_that_read_a_runs_file_read_their_words_too(file):

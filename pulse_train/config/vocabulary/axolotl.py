@@ -43,6 +43,7 @@ _READ |= {"message_property_mappings", "field_thinking", "template_thinking_key"
 #: The values of these keys that say what we do anyway.
 _USUAL = {"roles_to_train": ["assistant"], "train_on_eos": "turn", "train_on_eot": "turn"}
 _USUAL |= {"chat_template": "tokenizer_default"}
+_NO_BF16 = Meaning(defaults={"fp32": True})
 _PLUGINS_FOR_SPEED = ("liger", "cut_cross_entropy", "kernels", "expert_parallel")
 
 
@@ -174,7 +175,7 @@ TERMS: dict[str, Term] = {
     **each("overrides_of_model_config model_config", _model_overrides),
     "special_tokens": _special_tokens,
     **each("tokens added_tokens_overrides", if_on(refused(trl.NEW_TOKENS))),
-    **each("bf16 bfloat16", choice({True: means(bf16=True)}, Meaning())),
+    **each("bf16 bfloat16", choice({True: means(bf16=True), False: _NO_BF16}, Meaning())),
     **each("fp16 float16", if_on(means(fp16=True))),
     "float32": if_on(means(fp32=True)),
     "plugins": _plugins,

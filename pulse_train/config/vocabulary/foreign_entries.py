@@ -9,6 +9,7 @@ import yaml
 
 from pulse_train.config.config_file import Entry
 from pulse_train.config.options import Options, accepted_names, flag
+from pulse_train.config.runs import TrainConfig
 from pulse_train.config.spelling import intended
 from pulse_train.config.vocabulary import trl
 from pulse_train.config.vocabulary.conversion import as_flags
@@ -44,7 +45,8 @@ class ForeignEntries:
             # A file that is shared with `train` may have more than this command takes.
             is_shared = entry.place is not None and shares_file_with is not None
             is_ours = name in OPTIONS and name not in self._fields
-            is_for_other = not is_shared and (is_ours or meaning.values.keys() - self._fields)
+            unusable = (meaning.values or meaning.defaults).keys() - self._fields
+            is_for_other = not is_shared and (is_ours or unusable)
             if is_for_other or ACCEPTED.term(name) is None:
                 meaning = Meaning(Verdict.UNKNOWN)
             self._meanings[name] = meaning
@@ -76,20 +78,23 @@ class ForeignEntries:
 
     def notes(self, values: Mapping[str, Any]) -> list[str]:
         """`values` are all that the command runs with."""
-        # The remarks are about training.
-        if "lr" not in self._fields:
-            return []
+        # What there is to say about the file of a run, `train` says.
+        meanings = {
+            name: meaning
+            for name, meaning in self._meanings.items()
+            if "lr" in self._fields or self._entries[name].place is None
+        }
         lines = [
             f"{', '.join(self._entries[name].typed for name in names)}: {meaning.remark}"
-            for names, meaning in grouped(self._meanings, Verdict.DIFFERS)
+            for names, meaning in grouped(meanings, Verdict.DIFFERS)
         ]
-        for names, _ in grouped(self._meanings, Verdict.IDLE):
+        for names, _ in grouped(meanings, Verdict.IDLE):
             lines.append(
                 f"Without effect here: {', '.join(self._entries[n].typed for n in names)}."
             )
         # `deepspeed` and `report_to` are our words too.
         speaks_trl = self._meanings.keys() & (trl.TERMS.keys() - OPTIONS.keys())
-        if speaks_trl and (others := _other_defaults(values)):
+        if speaks_trl and self._kind is TrainConfig and (others := _other_defaults(values)):
             lines.append(f"Our defaults apply: {', '.join(others)}.")
         return lines
 
@@ -157,6 +162,8 @@ def _other_defaults(values: Mapping[str, Any]) -> list[str]:
         defaults["train_on"] = "only replies are labels (TRL: all tokens of `messages`)"
     else:
         defaults["lr"] = "learning rate 2e-5 (TRL: 1e-6)"
+    if values.get("bf16") is False:
+        defaults["fp32"] = "bf16 on a GPU, unless you give --fp32 (TRL: fp32 without bf16)"
     if values.get("lora_rank"):
         defaults["lora_alpha"] = "LoRA's alpha is twice its rank (TRL: 32)"
         defaults["lora_target_modules"] = "LoRA on all linear layers (TRL: mostly q_proj, v_proj)"

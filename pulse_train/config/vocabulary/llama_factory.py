@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from pulse_train.config.vocabulary import axolotl, steps, trl
+from pulse_train.config.vocabulary import axolotl, steps, training_arguments, trl
 from pulse_train.config.vocabulary.datasets import DataSets, data_path
 from pulse_train.config.vocabulary.settings import Settings
 from pulse_train.config.vocabulary.terms import (
@@ -249,7 +249,7 @@ TERMS: dict[str, Term] = {
     "quantization_type": when(_is_4_bit, trl.only_nf4),
     "double_quantization": when(_is_4_bit, same("double_quant")),
     **each("shift_attn mixture_of_depths use_llama_pro fp8", lacks("such method")),
-    "use_swanlab": if_on(refused("The trackers are tensorboard and wandb.")),
+    "use_swanlab": if_on(refused(training_arguments.OTHER_TRACKER)),
     **each(
         """plot_loss overwrite_cache cache_dir preprocessing_batch_size buffer_size media_dir
         data_shared_file_system ignore_pad_token_for_loss use_fast_tokenizer resize_vocab

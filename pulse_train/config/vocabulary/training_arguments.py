@@ -4,7 +4,9 @@ A field whose name and meaning are ours too, such as `weight_decay`, needs no ro
 """
 
 import re
+from typing import get_args
 
+from pulse_train.config.output import ReportOptions
 from pulse_train.config.vocabulary import steps
 from pulse_train.config.vocabulary.settings import Settings
 from pulse_train.config.vocabulary.terms import (
@@ -24,6 +26,8 @@ from pulse_train.config.vocabulary.terms import (
     same,
 )
 
+TRACKERS = get_args(get_args(ReportOptions.__annotations__["report_to"])[0])
+OTHER_TRACKER = f"The trackers are {' and '.join(TRACKERS)}."
 _RESUMES = differs("A run resumes from what is in --save. To start again, give a new folder.")
 _SHUFFLES = differs("Each epoch is shuffled, and all of it is trained.")
 NO_UPLOAD = differs("Nothing is uploaded. Afterwards, run `hf upload NAME SAVE/model`.")
@@ -88,10 +92,10 @@ def _saving(settings: Settings, name: str) -> Meaning:
 
 def _trackers(settings: Settings, name: str) -> Meaning:
     names = [each.lower() for each in settings.names(name) if each.lower() != "none"]
-    ours = [each for each in names if each in ("tensorboard", "wandb")]
+    ours = [each for each in names if each in TRACKERS]
     if ours == names:
         return means(report_to=ours)
-    return refused("The trackers are tensorboard and wandb.", **{"report_to": ours} if ours else {})
+    return refused(OTHER_TRACKER, **{"report_to": ours} if ours else {})
 
 
 def _resume(settings: Settings, name: str) -> Meaning:
