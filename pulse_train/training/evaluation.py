@@ -69,7 +69,7 @@ def evaluate_as_rank(
         first = _prepare(config, source, layout, data_sources, world)
         refuse_different_data(first.data, world, given)
         with _naming_the_flag():
-            second = other and _prepare(config, other, layout, data_sources, world)
+            second = _prepare(config, other, layout, data_sources, world) if other else None
         mesh = Mesh(world, layout, config.sequence_parallel)
         ours = _score(first, mesh, loss_function)
         scores = [replace(found, worst=records.worst(config.worst)) for found, records in ours]
@@ -97,7 +97,8 @@ def _other_options(config: EvalConfig) -> EvalConfig:
     own = "revision", "tokenizer", "adapter", "quantize", "double_quant", "from_scratch"
     shape = {field.name for field in fields(ShapeOptions)}
     kept = {key: value for key, value in explicit(config).items() if key not in {*own, *shape}}
-    return EvalConfig(**kept | {"model": config.compare_with})
+    kept["model"] = config.compare_with
+    return EvalConfig(**kept)
 
 
 @contextmanager

@@ -115,7 +115,7 @@ class RecordLosses:
 
     def _score(self, key: _Key, loss: float) -> RecordScore:
         (file, _, line), sums = key[1].rpartition(":"), self._sums[key]
-        text = reply_text(self._tokenizer, sums.beginning.tolist(), specials=False)
+        text = reply_text(self._tokenizer, sums.beginning.tolist(), specials=True)
         return RecordScore(
             file=file,
             line=int(line),

@@ -45,7 +45,7 @@ def test_the_worst_records_and_the_largest_changes_on_any_layout(tiny, tmp_path)
     changes = {line: ours[line] - theirs[line] for line in ours}
     settings = {"model": tiny["model"], "data_path": [file], "seq_length": 48}
     settings |= {"worst": 30, "compare_with": other, "most_changed": 3}
-    layout = {"tensor_model_parallel_size": 2, "context_parallel_size": 2}
+    layout = {"tensor_model_parallel_size": 2, "context_parallel_size": 2, "micro_batch_size": 12}
     (alone,) = evaluate(EvalConfig(**settings))
     (split,) = on_ranks(4, evaluate, EvalConfig(**settings | layout))[0]
     for score in (alone, split):

@@ -86,7 +86,7 @@ def test_so_are_those_of_divided_experts_with_a_rank_that_has_no_prompt(sampling
 def test_so_are_those_of_a_quantized_adapter_under_zero_3_and_context_parallelism(
     sampling, tmp_path
 ):
-    layout = {"ranks": 2, "zero": 3, "context_parallel_size": 2}
+    layout = {"ranks": 2, "zero": 3, "context_parallel_size": 2, "micro_batch_size": 4}
     folder = run(tmp_path / "run", sampling | layout, lora_rank=2, quantize="int8")
     dispatch(["export", str(folder), "--merge", "--output", str(tmp_path / "merged")])
     assert replies(folder, 2) == expected(tmp_path / "merged")
