@@ -170,4 +170,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # The ranks can import a function only from a module with a name.
+    from benchmarks import long_context
+
+    long_context.main()
