@@ -105,7 +105,7 @@ def adapter_files(source: ModelSource) -> dict[str, bytes]:
         "lora_dropout": 0.0 if lora.peft_config.get("target_parameters") else lora.dropout,
         "inference_mode": True,
     }
-    note = {
+    note: dict[str, Any] = {
         "version": 1,
         "quantize": quantization.kind if quantization else None,
         "double_quant": quantization.double if quantization else True,

@@ -46,7 +46,8 @@ def rope_flags(values: dict[str, Any]) -> str:
 def rope_settings(spec: ModelSpec, options: RunOptions) -> dict[str, Any]:
     """The settings of the language model's config that the flags change, with their new values."""
     old, wanted = _rope_of(spec), max(options.seq_length or 0, options.max_position_embeddings or 0)
-    new, settings = dict(old), {}
+    new = dict(old)
+    settings: dict[str, Any] = {}
     if options.rope_scaling or options.rope_scaling_factor:
         new, settings = _scaled(spec, options, wanted)
     if options.rotary_base:

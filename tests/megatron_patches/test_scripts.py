@@ -107,8 +107,9 @@ def test_any_mask_is_obeyed_on_every_stage_though_only_the_first_has_data(stock,
 
 
 def test_weights_that_the_script_freezes_are_saved_and_resumed_too(stock, tmp_path):
+    saves = {"save_interval": 1, "async_save": True}
     for _ in range(2):
-        run(tmp_path, stock, quirk="frozen", ranks=2, zero=3, exit_interval=2, **PLAIN)
+        run(tmp_path, stock | saves, quirk="frozen", ranks=2, zero=3, exit_interval=2, **PLAIN)
     assert_follows(tmp_path, reference(stock, frozen=True))
 
 
