@@ -38,6 +38,7 @@ SIZES = {
 }
 #: One sequence in a step, and so long that the activations are most of the memory.
 LONG = {"zero": 0, "seq_length": 8192, "global_batch_size": 1}
+TILED = LONG | {"checkpoint_activations": True}
 #: bf16 is slow on most CPUs, and so gets short sequences.
 LAYOUTS: dict[str, dict[str, Any]] = {
     "one-process": {"zero": 0, "global_batch_size": 2},
@@ -52,13 +53,12 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "bf16-zero3": {"ranks": 2, "zero": 3, "bf16": True, "seq_length": 64},
     "qlora": {"zero": 0, "lora_rank": 16, "quantize": "nf4", "global_batch_size": 2},
     "mixtral-tp2": {"ranks": 2, "tp": 2, "zero": 0, "variant": "mixtral", "global_batch_size": 2},
-    "long-tiled": LONG | {"checkpoint_activations": True},
-    "long-untiled": LONG | {"checkpoint_activations": True, "tile_size": 0},
-    "long-some-layers": LONG | {"recompute_num_layers": 4},
-    "long-offloaded": LONG | {"offload_activations": True},
+    "long-tiled": TILED,
+    "long-untiled": TILED | {"tile_size": 0},
+    "long-some-layers": TILED | {"recompute_num_layers": 4},
+    "long-offloaded": TILED | {"offload_activations": True},
     "long-cp2": LONG | {"ranks": 2, "context_parallel_size": 2},
-    "long-cp4-tiled": LONG
-    | {"ranks": 4, "context_parallel_size": 4, "checkpoint_activations": True},
+    "long-cp4-tiled": TILED | {"ranks": 4, "context_parallel_size": 4},
 }
 
 

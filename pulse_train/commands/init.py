@@ -30,11 +30,14 @@ def init(config: InitConfig) -> None:
     if os.path.lexists(path) and not config.force:
         raise _exists(config)
     known = {field.name for field in fields(TrainConfig)}
-    given = {name: value for name, value in explicit(config).items() if name in known}
+    # The fields are in the reverse order of their groups, of which the model's is the first.
+    given = {name: value for name, value in reversed(explicit(config).items()) if name in known}
     recipe = Recipe(given)
     recipe.choose("The run directory. The same command resumes the run.", save=_free_run(path.stem))
     if config.gpus and config.gpu_memory:
-        machine = Machine(Hardware(config.gpus, config.gpu_memory), "cuda", bf16=True)
+        machine = Machine(
+            Hardware(config.nproc or config.gpus, config.gpu_memory), "cuda", bf16=True
+        )
     else:
         machine = this_machine(config.nproc)
     facts = complete(recipe, machine)

@@ -126,8 +126,8 @@ class PlanReport:
             hosts = math.ceil(config.gpus / config.gpus_per_node)
             yield f"Start {config.gpus} processes on {hosts} hosts, with srun or a hostfile."
         if best.memory.host and config.device == "cuda":
-            state = best.candidate.offload_optimizer and not config.lora_rank
-            lora = " --lora-rank 16 needs far less." * state
+            for_state = not (best.candidate.offload_activations or config.lora_rank)
+            lora = " --lora-rank 16 needs far less." * for_state
             check = " Check that it has the RAM." * (config.host_memory is None)
             size = best.memory.host * on_a_host
             yield f"Layout 1 offloads {size:.1f} GiB to a host.{check}{lora}"

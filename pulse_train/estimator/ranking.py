@@ -14,7 +14,7 @@ from pulse_train.estimator.work import WorkOf
 GIB = 1 << 30
 #: Tensors get this share of a GPU, less this much: the rest is for fragments, CUDA and NCCL.
 _USABLE, _RESERVED = 0.9, GIB
-#: A smaller micro-batch is preferred if its step takes at most this many times as long.
+#: What needs less memory is preferred if its step takes at most this many times as long.
 _NEAR_TIE = 1.02
 
 
@@ -74,7 +74,7 @@ def leanest(estimates: list[Estimate], config: PlanConfig) -> Estimate:
 def fewest_recomputed(
     job: Job, every: Estimate, config: PlanConfig, work_of: WorkOf
 ) -> Estimate | None:
-    """If `every` recomputes all blocks, the same with the fewest that fit. None if all must be."""
+    """If `every` recomputes all blocks, the same with the fewest that fit, if that is faster."""
     candidate, layout = every.candidate, every.candidate.layout
     if not candidate.checkpoint_activations or candidate.recompute_num_layers:
         return None
@@ -85,7 +85,8 @@ def fewest_recomputed(
         return estimate_of(job, replace(candidate, recompute_num_layers=count), config, work_of)
 
     first = bisect_left(counts, True, key=lambda count: fits(with_only(count), config))
-    return with_only(counts[first]) if first < len(counts) else None
+    fewest = with_only(counts[first]) if first < len(counts) else every
+    return fewest if _NEAR_TIE * fewest.seconds < every.seconds else None
 
 
 def _best_size(alike: list[Estimate]) -> Estimate:

@@ -30,7 +30,7 @@ from pulse_train.training.hardware import Machine
 from pulse_train.training.schedule import sampled_steps
 from pulse_train.weights.model_source import ModelSource, resolve_model
 
-#: The records of each file that are read to find the objective.
+#: The first records of a source that are looked at, to tell what kind of data it is.
 _GLANCE = 200
 #: The largest step, in examples, and the most records that are held out for validation.
 _LARGEST_STEP, _MOST_HELD_OUT = 128, 500
@@ -114,7 +114,7 @@ def _choose_validation(recipe: Recipe, whole: Corpus, scale: float) -> None:
     config = recipe.config
     records = sum(selection.records for selection in whole.selections) * scale
     # Each source gives up at least one record, and must keep another.
-    distinct = (len(set(whole.digests[a:b])) for a, b in pairwise(whole.bounds))
+    distinct = (len(np.unique(whole.digests[a:b][:_GLANCE])) for a, b in pairwise(whole.bounds))
     if config.valid_data_path or config.valid_datasets or min(distinct) < 5:
         return
     percent = float(f"{min(10 if records <= 400 else 5, 100 * _MOST_HELD_OUT / records):.1g}")

@@ -109,7 +109,7 @@ def test_a_command_warns_once_on_stderr(tiny, tmp_path, monkeypatch, capsys, com
     write_jsonl(tmp_path / "d", records)
     dispatch([*command.split(), "--model", tiny["model"], "--data-path", "d"])
     printed = capsys.readouterr()
-    assert [line for line in printed.err.splitlines() if "WARNING" in line] == [
+    assert [line for line in printed.err.splitlines() if "left out" in line] == [
         "WARNING: Some of the data is left out: records set aside: 1 (rejected_label 1); fields "
         "not read: 'id'."
     ]

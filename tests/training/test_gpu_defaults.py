@@ -218,3 +218,28 @@ def test_nothing_is_chosen_for_a_script(tiny):
             return setup.config.micro_batch_size
 
     assert on_ranks(1, size, []) == [1] and on_ranks(1, size, [True]) == [5]
+
+
+def test_long_sequences_get_context_parallelism_and_then_offloaded_inputs():
+    def chosen(length, **given):
+        config, _, warning = decided(Hardware(8, 80), seq_length=length, **given)
+        return config.context_parallel_size, config.offload_activations, bool(warning)
+
+    assert chosen(32768) == (1, False, False)
+    assert chosen(1 << 19) == (8, False, False)
+    assert chosen(1 << 21) == (8, True, False)
+    assert chosen(1 << 17, context_parallel_size=1) == (1, True, False)
+    assert chosen(32768, context_parallel_size=2) == (2, False, False)
+    assert chosen(1 << 21, offload_activations=False)[1:] == (False, True)
+
+
+def test_recomputation_by_layer_is_kept_and_counted():
+    config, note, warning = decided(Hardware(8, 80), recompute_num_layers=3)
+    assert config.recompute_num_layers == 3 and "--recompute-num-layers 3" in note and not warning
+    assert decided(Hardware(8, 80), seq_length=1 << 19, recompute_num_layers=3).warning
+
+
+def test_a_resume_keeps_the_chosen_context_size():
+    before = TrainConfig(**asdict(config_of(zero_stage=2, context_parallel_size=2)))
+    config, note, _ = decided(Hardware(2, 80), SMALL, EarlierRun(before, 2, 80))
+    assert config.context_parallel_size == 2 and "as before" in note
