@@ -23,7 +23,7 @@ from pulse_train.training.schedule import batch_sizes, sampled_steps
 
 
 def plan(config: PlanConfig) -> None:
-    job, length_flags, remarks = job_of(config), "", []
+    job, length_flags, remarks = job_of(config), "", list[str]()
     if config.longest:
         job, length_flags, remarks = _at_its_longest(job, config)
     everything = estimates(job, config)

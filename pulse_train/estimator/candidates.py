@@ -42,16 +42,16 @@ def fixed_options(config: TrainConfig) -> dict[str, Any]:
 def candidates(job: Job, config: PlanConfig) -> Iterator[Candidate]:
     """Yield the candidates that agree with the given flags and are worth an estimate."""
     spec, given = job.model.spec, _as_training_takes(job, config)
-    size = given.pop("micro_batch_size", None)
+    size, layers = given.pop("micro_batch_size", None), config.recompute_num_layers
     choices = [[given[name]] if name in given else [False, True] for name in SWITCHES]
     for layout, switches in product(valid_layouts(config.gpus, spec.shape), product(*choices)):
-        candidate = Candidate(layout, *switches, recompute_num_layers=config.recompute_num_layers)
+        candidate = Candidate(layout, **dict(zip(SWITCHES, switches, strict=True)))
         values = candidate.options()
         if any(values[name] != value for name, value in given.items()):
             continue
         if _can_run(job, candidate) and set(_pointless(job, candidate, config)) <= given.keys():
             for each in [size] if size else _micro_batch_sizes(job, layout):
-                yield replace(candidate, micro_batch_size=each)
+                yield replace(candidate, micro_batch_size=each, recompute_num_layers=layers)
 
 
 def _can_run(job: Job, candidate: Candidate) -> bool:

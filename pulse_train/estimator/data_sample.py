@@ -77,7 +77,7 @@ class _Head(NamedTuple):
     """What was read of a source, and an estimate of the number of all its records."""
 
     records: list[RawRecord]
-    count: float
+    in_all: float
 
 
 def _bytes(files: list[DataFile]) -> int:
@@ -116,7 +116,7 @@ def _share(heads: list[_Head]) -> float:
 def _thinned(source: DataSource, head: _Head, share: float, path: Path) -> DataSource:
     if source.prepared:
         return replace(source, fraction=source.fraction * Fraction(share))
-    size = min(max(round(share * head.count), _LEAST_OF_A_SOURCE), len(head.records))
+    size = min(max(round(share * head.in_all), _LEAST_OF_A_SOURCE), len(head.records))
     values = (record.value for record in random.Random(0).sample(head.records, size))
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(_line(value) + "\n" for value in values if not isinstance(value, BadRecord))

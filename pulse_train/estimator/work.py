@@ -79,7 +79,7 @@ class Workload:
             even = own.sum() / own.max() * count / len(slowest)
             works.append([count, *(scale * slowest.sum(0)), even])
             costs += scale * cost.sum(1).mean(), scale * own.sum()
-        return Work(*np.mean(works, 0).tolist(), waiting=float(1 - costs[0] / costs[1]))
+        return Work._make([*np.mean(works, 0).tolist(), float(1 - costs[0] / costs[1])])
 
     def _divide(self, capacity: int, streams: int) -> list[np.ndarray]:
         """For each step `[ranks, micro-batches, 3]`: the tokens, the pairs and the labels."""

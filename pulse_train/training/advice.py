@@ -29,7 +29,7 @@ def usual_rate(config: TrainConfig, model: ModelConfig) -> float:
         # That rate is for an alpha of twice the rank. A larger one makes each step count more.
         rate = max(_LORA_RATE, 4 * rate) * math.sqrt(2 / model.lora.scale)
     elif config.from_scratch:
-        rate *= 20
+        rate = min(20 * rate, 3e-3)
     return float(f"{rate / (10 if config.judgements else 1):.0e}")
 
 
@@ -66,12 +66,11 @@ def _few_steps(config: TrainConfig, steps: int) -> Iterator[str]:
         fix = f"Unless this is a trial, raise --train-{given}."
     else:
         batch = max(steps * config.global_batch_size // (3 * FEW_STEPS), 1)
-        smaller = f"--global-batch-size {batch}" if batch < config.global_batch_size else ""
-        fix = (
-            f"A step takes up to {config.global_batch_size} x {config.seq_length} tokens. Try "
-            f"{smaller or 'a lower --seq-length'} and more --epochs, or let `pulse-train init` "
-            "choose them."
-        )
+        fix = f"A step takes up to {config.global_batch_size} x {config.seq_length} tokens. Try "
+        if batch < config.global_batch_size:
+            fix += f"--global-batch-size {batch} and more --epochs, or `pulse-train init`."
+        else:
+            fix += "more --epochs, or a lower --seq-length if the samples are shorter."
     yield f"The run has only {steps} step{'s' * (steps > 1)}, too few to learn much. {fix}"
 
 

@@ -38,7 +38,8 @@ def fit_to(
     """
     given = explicit(config)
     # An offloaded optimizer is so slow that an adapter is the better start.
-    resident = {"offload_optimizer": False, "offload_param": config.remote_device == "cpu"}
+    resident: dict[str, Any] = {"offload_optimizer": False}
+    resident["offload_param"] = config.remote_device == "cpu"
     cluster = PlanConfig(**resident | given | machine.hardware._asdict(), device=machine.device)
     chosen = config.fp32 or config.bf16 or config.fp16 or not machine.bf16
     settings = {"dtype": DTYPES[config.precision if chosen else "bf16"]}
@@ -70,8 +71,8 @@ def _methods(config: TrainConfig, source: ModelSource, machine: Machine) -> list
     if source.folder is None:
         return [{}]  # An adapter needs trained weights.
     lora = {} if source.lora else {"lora_rank": _LORA_RANK}
-    asked = source.quantization or config.lora_alpha or config.lora_dropout
-    asked = asked or config.lora_target_modules or config.modules_to_save
+    of_lora = ("lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save")
+    asked = source.quantization or any(getattr(config, name) for name in of_lora)
     methods = [{}, lora] if lora and not asked else [lora]
     quantizes = machine.device == "cuda" and not (config.quantize or source.quantization)
     return methods + [lora | {"quantize": "nf4"}] * quantizes

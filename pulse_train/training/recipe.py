@@ -115,7 +115,7 @@ def _choose_validation(recipe: Recipe, whole: Corpus, scale: float) -> None:
     records = sum(selection.records for selection in whole.selections) * scale
     # Each source gives up at least one record, and must keep another.
     distinct = (len(np.unique(whole.digests[a:b][:_GLANCE])) for a, b in pairwise(whole.bounds))
-    if config.valid_data_path or config.valid_datasets or min(distinct) < 5:
+    if config.valid_data_path or config.valid_datasets or min(distinct) < 3:
         return
     percent = float(f"{min(10 if records <= 400 else 5, 100 * _MOST_HELD_OUT / records):.1g}")
     shares = (np.format_float_positional(round(n, 8), trim="-") for n in (100 - percent, percent))

@@ -12,8 +12,10 @@ import yaml
 from pulse_train import TrainConfig
 from pulse_train.cli import dispatch
 from pulse_train.config.options import explicit
+from pulse_train.config.plan import PlanConfig
 from pulse_train.distributed.host_memory import host_memory
 from pulse_train.engine.user_config import adopt
+from pulse_train.estimator.search import estimates, job_of
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.registry import spec_of
 from pulse_train.training import hardware
@@ -22,6 +24,7 @@ from pulse_train.training.hardware import Gpu, Hardware, hardware_of
 from pulse_train.training.setup import set_up
 from tests.estimator.conftest import LLAMA_2_7B
 from tests.estimator.test_plan import GIB, ONE_COPY
+from tests.support.models import make_model
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, run, train_on_rank
 
@@ -243,3 +246,15 @@ def test_a_resume_keeps_the_chosen_context_size():
     before = TrainConfig(**asdict(config_of(zero_stage=2, context_parallel_size=2)))
     config, note, _ = decided(Hardware(2, 80), SMALL, EarlierRun(before, 2, 80))
     assert config.context_parallel_size == 2 and "as before" in note
+
+
+def test_a_run_trains_with_the_context_size_that_was_chosen(tiny, tmp_path):
+    model = make_model(tmp_path / "model", max_position_embeddings=8192)
+    settings = tiny | {"model": str(model), "seq_length": 8192, "train_iters": 2}
+    cluster = PlanConfig(**settings, gpus=2, gpu_memory=1, fp32=True, context_parallel_size=2)
+    least = min(each.memory.total for each in estimates(job_of(cluster), cluster))
+    # The two ranks share a GPU, of which each has just enough for that.
+    memory = 2 * (1 + 1.1 * least / GIB) / 0.9
+    printed, _ = on_ranks(2, train_as_if_on_gpus, settings | {"save": str(tmp_path / "a")}, memory)
+    assert "tokens divided among 2" in printed and "may not fit" not in printed
+    assert_same_run(tmp_path / "a", run(tmp_path / "alone", settings))
