@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -90,12 +91,16 @@ def trl_alone(job: dict[str, Any]) -> dict[str, Any]:
     from trl.trainer import utils
 
     # Its loss would otherwise take room for 32,768 logits a token, also in this small vocabulary.
-    assert utils._CHUNKED_LOGPROB_CHUNK_SIZE > COMMON["vocab_size"]
+    assert COMMON["vocab_size"] < utils._CHUNKED_LOGPROB_CHUNK_SIZE
     utils._CHUNKED_LOGPROB_CHUNK_SIZE = COMMON["vocab_size"]
     # With a launcher's variables, accelerate would look for other ranks.
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
-    return trl_side(job)
+    model = LlamaForCausalLM.from_pretrained(job["model"], attn_implementation="sdpa")
+    for parameter in model.parameters():
+        # It is a mapping of the file so far, which would not be counted.
+        parameter.data = parameter.data.clone()
+    return trl_side(job, model)
 
 
 def trl(model: Path, length: int) -> Any:
@@ -106,8 +111,10 @@ def trl(model: Path, length: int) -> Any:
 
 def context(folder: Path) -> bool:
     """A rank's activations with four ranks, against one rank's. They include the gradients."""
-    model, met = random_model(folder, SHALLOW), True
-    for name, length, settings in [("kept", 8191, {}), ("recomputed", 16_381, RECOMPUTED)]:
+    met, cases = True, [("kept", SHALLOW, 8191, {}), ("recomputed", DEEP, 16_381, RECOMPUTED)]
+    for name, sizes, length, flags in cases:
+        # ZeRO's buckets are no activations.
+        model, settings = random_model(folder / name, sizes), flags | {"zero_stage": 0}
         _, one, expected = ours(model, length, settings)
         _, four, loss = ours(model, length, settings | {"context_parallel_size": 4}, 4)
         met &= four <= 0.3 * one and abs(loss - expected) < 1e-5
@@ -120,13 +127,14 @@ def context(folder: Path) -> bool:
 
 
 def linear(folder: Path) -> bool:
-    """Memory is linear if a token costs no more in a long sample than in the shortest."""
+    """Memory counts as linear if the cost of a further token varies by less than 15%."""
     model, lengths = random_model(folder, SHALLOW), [2000 << n for n in range(5)]
     sizes = [ours(model, length, RECOMPUTED)[1] for length in lengths]
-    each = [size / length for size, length in zip(sizes, lengths, strict=True)]
-    for length, size, per_token in zip(lengths, sizes, each, strict=True):
-        print(f"{length:6} tokens: {size / MIB:6.1f} MiB, {per_token / 1024:.1f} KiB for each")
-    return max(each) <= 1.05 * each[0]
+    points = list(zip(lengths, sizes, strict=True))
+    slopes = [(high - low) / (b - a) for (a, low), (b, high) in pairwise(points)]
+    print(", ".join(f"{length} tokens: {size / MIB:.1f} MiB" for length, size in points))
+    print("KiB for each further token:", ", ".join(f"{slope / 1024:.2f}" for slope in slopes))
+    return max(slopes) < 1.15 * min(slopes)
 
 
 def longest_within_cap(run: Callable[[int], Any]) -> tuple[int, float]:

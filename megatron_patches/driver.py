@@ -20,6 +20,7 @@ from megatron_patches.arguments import ScriptConfig, namespace_of, parse_flags, 
 from megatron_patches.batches import SPLITS, ScriptBatches
 from megatron_patches.model import LlamaModel, LlamaModelPipe
 from pulse_train.errors import UserError
+from pulse_train.estimator.sizes import parameter_count
 from pulse_train.launch.environment import starts_ranks
 from pulse_train.launch.failure import reporting_failures
 from pulse_train.launch.signals import StopMonitor
@@ -107,6 +108,7 @@ def _train(
     mesh = setup.mesh
     with run_directory(setup) as path:
         trainer = Trainer(setup, path, None, json.dumps(setup.config.data_path))
+        mesh.world.print(parameter_count(setup.model_config))
         stage, stages = mesh.rank("pipeline"), mesh.size("pipeline")
         model = model_provider(pre_process=stage == 0, post_process=stage == stages - 1)
         _check_model(model, stages, mesh.layout.zero)

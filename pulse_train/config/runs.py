@@ -9,7 +9,7 @@ from pulse_train.config.model import ModelOptions
 from pulse_train.config.monitoring import EvalReportOptions, SampleOptions
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.optimizer import OptimizerOptions
-from pulse_train.config.options import explicit, flag, option
+from pulse_train.config.options import option
 from pulse_train.config.output import CheckpointOptions, ReportOptions
 from pulse_train.config.parallel import EngineOptions, ProcessOptions
 from pulse_train.config.rope import RopeOptions
@@ -57,12 +57,6 @@ class TrainConfig(
                 "--no-pipeline-parallel contradicts --pipeline-model-parallel-size "
                 f"{self.pipeline_model_parallel_size}. Leave one out."
             )
-        for name in ("recompute_num_layers", "offload_activations"):
-            if getattr(self, name) and explicit(self).get("checkpoint_activations") is False:
-                raise UserError(
-                    f"{flag(name)} recomputes blocks, which --no-checkpoint-activations forbids. "
-                    "Leave one out."
-                )
         if self.recompute_method == "uniform" and self.recompute_num_layers:
             self.checkpoint_activations, self.recompute_num_layers = True, None
 

@@ -24,7 +24,8 @@ def rendezvous(process: ProcessInfo, timeout: timedelta) -> dict[str, Any]:
     store: dist.Store
     port = urlsplit(process.meeting).port or os.environ.get("MASTER_PORT")
     if process.meeting.startswith("file:"):
-        store = _file_store(process.meeting.removeprefix("file://"))
+        # Without a number of ranks, the store leaves its file for the next run of this process.
+        store = dist.FileStore(process.meeting.removeprefix("file://"))
         store.set_timeout(timeout)
     # torchrun serves a store of its own on that port.
     elif process.on_one_host and port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -35,12 +36,6 @@ def rendezvous(process: ProcessInfo, timeout: timedelta) -> dict[str, Any]:
         found = dist.rendezvous(process.meeting, process.rank, process.world, timeout=timeout)
         store = next(found)[0]
     return {"store": dist.PrefixStore(_new_prefix(store, process, timeout), store)}
-
-
-@cache
-def _file_store(path: str) -> dist.FileStore:
-    """One for the process: a store deletes its file as it is freed, maybe in a later run."""
-    return dist.FileStore(path)
 
 
 @cache

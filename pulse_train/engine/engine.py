@@ -53,10 +53,8 @@ class Engine:
         self._trained = [p for p in trained if not is_divided(p)]
         self._frozen = [p for p in module.parameters() if not p.requires_grad]
         self._adam = make_optimizer(self._trained, config)
-        for block in module.modules():
-            if isinstance(block, RecomputedBlock):
-                deepspeed.utils.set_z3_leaf_module(block, True)
-        with internals.quietly(), experts_hidden(module):
+        blocks = [each for each in module.modules() if isinstance(each, RecomputedBlock)]
+        with internals.quietly(), experts_hidden(module), internals.gathered_whole(blocks):
             self._engine, *_ = deepspeed.initialize(
                 model=module,
                 optimizer=self._adam,

@@ -9,10 +9,11 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -77,6 +78,24 @@ def quietly() -> Iterator[None]:
     """Hide DeepSpeed's topology and memory reports, which it prints at any log level."""
     with redirect_stdout(io.StringIO()):
         yield
+
+
+@contextmanager
+def gathered_whole(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Have an engine that starts now gather all weights of each module at once, under ZeRO 3.
+
+    DeepSpeed would reduce such a module's gradients in one hook. That runs too early, in silence,
+    if no input has a gradient, and twice if the module is called twice. So each parameter keeps
+    the hook that it has in any other module.
+    """
+    for module in modules:
+        deepspeed.utils.set_z3_leaf_module(module, True)
+    stage3: Any = import_module("deepspeed.runtime.zero.stage3")
+    is_in_leaf, stage3.z3_leaf_parameter = stage3.z3_leaf_parameter, lambda _: False
+    try:
+        yield
+    finally:
+        stage3.z3_leaf_parameter = is_in_leaf
 
 
 def skip_gradient_exchange(engine: Any) -> None:

@@ -30,6 +30,7 @@ class RecomputedBlock(nn.Module):
 
     def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
         """From `[T, H]` to `[T, H]`, or in the last block perhaps to `[L, H]`."""
+        # Only an input with a gradient is sure to be fetched, which ends the copy that brings it.
         if self.offloads and hidden.requires_grad and torch.is_grad_enabled():
             batch.offloaded = offload(hidden.detach(), batch.offloaded)
             fetch = batch.offloaded.fetch

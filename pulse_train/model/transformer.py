@@ -53,7 +53,7 @@ class Transformer(nn.Module):
             if isinstance(layer, Embedding):
                 hidden = layer(batch)
             elif isinstance(layer, RecomputedBlock):
-                hidden = layer(_with_gradient(hidden, layer), batch)
+                hidden = layer(hidden, batch)
             else:
                 hidden, update = layer(hidden, update, batch)
         assert hidden is not None
@@ -95,13 +95,6 @@ class Transformer(nn.Module):
             return None
         table = self.layers[0 if self.first else -1].get_parameter("weight")
         return table if table.requires_grad else None
-
-
-def _with_gradient(hidden: Any, block: RecomputedBlock) -> Tensor:
-    """ZeRO 3 reduces such a block's gradients when that of its input is there, so it needs one."""
-    if hidden.requires_grad or not torch.is_grad_enabled():
-        return hidden
-    return hidden.detach().requires_grad_(any(p.requires_grad for p in block.parameters()))
 
 
 def blocks_by_stage(spec: ModelSpec, stages: int) -> list[range]:

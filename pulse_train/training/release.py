@@ -34,3 +34,6 @@ def free_memory(model_config: ModelConfig) -> None:
         gc.collect()
         gc.collect()  # In bf16, the parameters outlive the first.
         torch.cuda.empty_cache()
+        # Offloading has pinned host memory. Older releases of torch cannot give that back.
+        if model_config.device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
+            torch.accelerator.empty_host_cache()

@@ -69,6 +69,8 @@ def forward_step(iterator, model):
     get_timers()("batch-generator").stop()
     if QUIRK == "logits":
         losses = torch.nn.functional.cross_entropy(model(tokens, mask).mT, labels, reduction="none")
+    elif QUIRK == "twice":
+        losses = (model(tokens, mask, labels=labels) + model(tokens, mask, labels=labels)) / 2
     else:
         losses = model(tokens, mask, labels=labels)
     return losses, partial(loss_func, loss_mask)

@@ -113,6 +113,11 @@ def test_weights_that_the_script_freezes_are_saved_and_resumed_too(stock, tmp_pa
     assert_follows(tmp_path, reference(stock, frozen=True))
 
 
+def test_a_script_may_call_recomputed_blocks_twice_under_zero_3(stock, tmp_path):
+    run(tmp_path, stock, quirk="twice", ranks=2, zero=3, checkpoint_activations=True, **PLAIN)
+    assert_follows(tmp_path, reference(stock))
+
+
 def test_a_script_starts_from_megatrons_checkpoint_and_ramps_its_batch_up(stock, tmp_path):
     model = make_model(tmp_path / "model", "llama2")
     settings = stock | {"model": None, "tokenizer_model": model, "finetune": True}

@@ -1,12 +1,13 @@
 """Recomputed blocks: their tiles, their offloaded inputs, and what they keep in memory."""
 
 import tempfile
+from dataclasses import asdict
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from pulse_train import TrainConfig, TrainingError, UserError
+from pulse_train import TrainConfig, TrainingError
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.losses.cross_entropy import CrossEntropy
 from pulse_train.model import offload
@@ -106,5 +107,5 @@ def test_megatrons_uniform_method_recomputes_every_block():
     uniform, block = config(recompute_method="uniform"), config(recompute_method="block")
     assert uniform.recomputes and uniform.recompute_num_layers is None
     assert block.recomputes and block.recompute_num_layers == 1
-    with pytest.raises(UserError, match="--no-checkpoint-activations forbids"):
-        config(checkpoint_activations=False)
+    # A run's own config.yaml states every default.
+    assert TrainConfig(**asdict(block)).recomputes
