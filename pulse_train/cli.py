@@ -41,8 +41,8 @@ COMMANDS = {
     "data prepare": Command("config.data_commands:PrepareConfig", "commands.data_prepare:prepare"),
     "convert-config": Command("config.convert:ConvertConfig", "commands.convert:convert_config"),
 }
-#: TRL's commands, which are `train` with an objective.
-_OBJECTIVES = ("sft", "dpo", "kto")
+#: TRL's commands, which are `train` with the first of these objectives, or another if asked.
+_OBJECTIVES = {"sft": ("sft",), "dpo": ("dpo", "ipo", "orpo", "simpo"), "kto": ("kto",)}
 #: Ours for the commands of Axolotl and LLaMA-Factory.
 _COUNTERPARTS = {
     "preprocess": "data prepare",
@@ -76,14 +76,21 @@ def dispatch(arguments: Sequence[str]) -> None:
     if words == ["--version"]:
         print(f"pulse-train {__version__}")
         return
-    if words and words[0] in _OBJECTIVES:
-        words[:1] = ["train", f"--objective={words[0]}"]
+    objectives = _OBJECTIVES.get(words[0], ()) if words else ()
+    assumed = {"objective": objectives[0]} if objectives else {}
+    if objectives:
+        words[0] = "train"
     for name, command in COMMANDS.items():
         length = len(name.split())
         if words[:length] == name.split():
             other = _resolve(COMMANDS["train"].config) if command.reads_train_config else None
             kind = _resolve(command.config)
-            config = parse(kind, words[length:], f"pulse-train {name}", other, _note)
+            config = parse(kind, words[length:], f"pulse-train {name}", other, _note, assumed)
+            if objectives and config.objective not in objectives:
+                raise UserError(
+                    f"`pulse-train {objectives[0]}` contradicts the objective {config.objective}. "
+                    "For that one, run `pulse-train train`."
+                )
             _resolve(command.function)(config)
             return
     if not words or {"-h", "--help"} & set(words[:2]):

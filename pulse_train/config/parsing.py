@@ -3,7 +3,8 @@
 import dataclasses
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import yaml
@@ -36,12 +37,13 @@ def parse(
     program: str,
     shares_file_with: type[Options] | None = None,
     note: Callable[[str], None] = _print_note,
+    assumed: Mapping[str, Any] = MappingProxyType({}),
 ) -> Config:
     """Build `kind` from `arguments` and the file that their `--config` names. Flags win.
 
     The file may also hold keys of the class `shares_file_with`. Those are ignored. Both may use
     the words of other tools, and `note` gets what there is to say about those. One `UserError`
-    lists everything that must change.
+    lists everything that must change. The `assumed` values hold unless the user gives others.
     """
     fields = {field.name: field for field in dataclasses.fields(kind)}
     flags, other_flags, stray = read_flags(kind, arguments, program)
@@ -58,7 +60,7 @@ def parse(
             problems.append(str(error))
 
     # Settings for a larger run are read as a whole, also those that this command has no use for.
-    context = {entry.name: entry.value for entry in entries} | flags
+    context = {**assumed, **{entry.name: entry.value for entry in entries}, **flags}
     foreign = ForeignEntries(kind, shares_file_with, [*other_keys, *other_flags], context)
     for entry, values in foreign.translated():
         if clashes := add(keys if entry.place else flags, values):
@@ -69,7 +71,7 @@ def parse(
 
     groups = {rules_of(fields[name]).one_of for name in flags if flags[name] is not False} - {None}
     values = {k: v for k, v in keys.items() if rules_of(fields[k]).one_of not in groups} | flags
-    values = with_defaults(values, foreign.defaults())
+    values = with_defaults(values, [assumed, *foreign.defaults()])
     for name, field in fields.items():
         if field.default is REQUIRED and field.default_factory is REQUIRED and name not in values:
             rules = rules_of(field)

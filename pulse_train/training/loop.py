@@ -71,7 +71,9 @@ def train_loop(
                 stops.append(StopReason.EXIT_INTERVAL)
             if stops:
                 return _stop(trainer, reporter, max(stops).name)
-            if due(config.save_interval) or (config.load_best_model_at_end and progress.improved):
+            best = config.load_best_model_at_end and progress.improved
+            # A last step is saved below, after its validation.
+            if (best or due(config.save_interval)) and not _early_end(trainer, callbacks):
                 trainer.save(background=True)
         if reason := _early_end(trainer, callbacks) if progress.iteration < total else None:
             reporter.print(f"Finishing after step {progress.iteration} of {total} ({reason}).")

@@ -71,7 +71,8 @@ def _train(
     if config.load_best_model_at_end and (not data.valid or config.eval_iters == 0):
         patience = config.early_stopping_patience
         asks = "--early-stopping-patience" if patience else "--load-best-model-at-end"
-        raise UserError(f"{asks} needs validation: give --valid-data-path or --split.")
+        fix = "--eval-iters 0 turns it off" if data.valid else "give --valid-data-path or --split"
+        raise UserError(f"{asks} needs validation: {fix}.")
     world.print(*data.describe())
     if data.train.weights:
         world.print(f"The weights are shares of the {data.train.weighed_by}.")

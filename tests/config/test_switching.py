@@ -184,7 +184,7 @@ def converted(text, *words):
     [
         (TRL_SFT, {"objective": "sft", "lora_rank": None, "epochs": 1}),
         (TRL_SFT + TRL_LORA, {"lora_rank": 4, "lora_alpha": 2, "lora_dropout": 0.05}),
-        (TRL_DPO + TRL_LORA, {"objective": "dpo", "train_iters": 3, "lora_rank": 4}),
+        (TRL_DPO + TRL_LORA, {"objective": "dpo", "train_iters": 3, "lora_dropout": 0}),
     ],
     ids=["sft", "lora", "dpo"],
 )
@@ -362,3 +362,44 @@ def test_a_config_that_none_of_ours_can_stand_for_is_refused(text, words, messag
         converted(text, *words)
     assert Path("theirs.yaml").read_text() == text
     assert not Path("ours.yaml").exists()
+
+
+OF_TRL = "model_name_or_path: m\ndataset_name: d\n"
+OF_LLAMA_FACTORY = "model_name_or_path: m\nfinetuning_type: lora\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "remark"),
+    [
+        (OF_TRL + "max_length: null", {"seq_length": None, "overlong": None}, "always a limit"),
+        (OF_TRL + "lora_r: 4", {"lora_rank": 4}, "Without use_peft"),
+        (OF_TRL + "use_peft: false\nlora_r: 4\nlora_alpha: 8", {"lora_alpha": None}, "lora_alpha"),
+        (OF_TRL + "dataset_text_field: text", {"field": None}, "--field instruction=unused"),
+        (
+            OF_TRL + "loss_type: sigmoid\nuse_peft: true\nlora_dropout: 0.1",
+            {"lora_rank": 16, "lora_dropout": None},
+            "lora_dropout",
+        ),
+        (OF_LLAMA_FACTORY + "max_length: 128", {"seq_length": 2048}, "max_length"),
+        (
+            OF_LLAMA_FACTORY + "stage: dpo\nlora_dropout: 0.1",
+            {"lora_dropout": None},
+            "lora_dropout",
+        ),
+        (OF_LLAMA_FACTORY + "enable_thinking: false", {}, "is not taken out"),
+    ],
+)
+def test_a_key_that_means_something_else_there_is_not_taken_at_its_word(text, expected, remark):
+    values, written = converted(text, "--no-measure")
+    assert {name: values.get(name) for name in expected} == expected
+    assert remark in written
+
+
+def test_trls_commands_yield_to_a_related_objective_and_refuse_another(monkeypatch):
+    seen = []
+    monkeypatch.setattr("pulse_train.training.api.train", seen.append)
+    Path("ipo.yaml").write_text("model: m\nobjective: ipo")
+    dispatch(["dpo", "--config", "ipo.yaml"])
+    dispatch(["dpo", "--model", "m"])
+    assert [config.objective for config in seen] == ["ipo", "dpo"]
+    assert "contradicts the objective ipo" in message_of("sft", "--config", "ipo.yaml")

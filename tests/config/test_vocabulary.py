@@ -57,6 +57,8 @@ def test_every_field_of_a_library_is_known_and_its_default_is_accepted(name):
         for field in dataclasses.fields(getattr(__import__(package), kind))
     }
     assert [key for key in defaults if ACCEPTED.term(key) is None] == []
+    # Without it, the defaults for LoRA would have to go.
+    defaults |= {"use_peft": True}
     verdicts = {key: translate(ACCEPTED, Settings(defaults), key).verdict for key in defaults}
     accepted = (Verdict.SAME, Verdict.IDLE, Verdict.DIFFERS)
     batch = {"per_device_train_batch_size", "gradient_accumulation_steps"}
@@ -286,3 +288,16 @@ def test_no_value_of_any_setting_ends_in_a_traceback(tool, tmp_path, monkeypatch
         for name in tool.terms:
             for settings in (together, Settings({name: value})):
                 assert translate(tool, settings, name).values.keys() <= OPTIONS.keys()
+
+
+@pytest.mark.parametrize(
+    ("keys", "line", "remark"),
+    [
+        ("lora_rank: 8", "--use_peft false", "lora_rank must go too"),
+        ("lora_rank: 8\nquantize: nf4", "--load_in_4bit false", "quantize must go too"),
+        ("lr: 1e-3\nlr_scheduler_kwargs: {min_lr_rate: 0.1}", "--learning_rate 1e-4", "twice"),
+        ("seed: 1", f"--dataset_name {__file__} --dataset_train_split 'train[:3]'", "All of"),
+    ],
+)
+def test_a_flag_that_cannot_take_effect_is_refused(file, keys, line, remark):
+    assert remark in refusal(f"--config {file(keys)} {line}")

@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from pulse_train import TrainConfig, TrainingError, TrainResult, UserError, train
+from pulse_train.checkpoint.format import Checkpoint
+from pulse_train.checkpoint.manager import checkpoints_in
 from pulse_train.model.transformer import Transformer
 from tests.support.dialogues import random_dialogues
 from tests.support.ranks import on_ranks
@@ -122,3 +124,9 @@ def test_ranks_agree_and_train_again_and_again_in_one_process(settings, tmp_path
     assert second[1] == []
     assert (first[-1], second[-1]) == (ZeroDivisionError, TrainingError)
     assert status(tmp_path / "failing") == ("stopped", "CALLBACK_ERROR", 1)
+
+
+def test_a_step_that_a_callback_ends_on_is_validated_before_it_is_saved(settings, tmp_path):
+    changes = {"save_interval": 1, "train_iters": 9, "lr": 1e-3}
+    here(tmp_path, settings, lambda entry: entry["iteration"] == 3, **changes)
+    assert Checkpoint(checkpoints_in(tmp_path)[-1]).manifest["progress"]["validated"] == 3

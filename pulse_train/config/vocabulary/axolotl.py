@@ -68,6 +68,8 @@ def _datasets(settings: Settings, name: str) -> Meaning:
                 f"Records are known by their fields and get the chat template, so the wording of "
                 f"{kind} is not used. Look at them with `pulse-train data inspect --show 1`."
             )
+        if kind == "completion":
+            sets.remarks.append(trl.DIALOGUE_FIRST)
         unread = [key for key in entry.values if key not in _READ and entry.get(key)]
         if unread := [key for key in unread if entry.get(key) != _USUAL.get(key)]:
             sets.lose(f"Of {entry.text('path')}, this is not applied: {', '.join(unread)}.")
@@ -233,7 +235,7 @@ TERMS: dict[str, Term] = {
     "lora_model_dir": same("adapter"),
     "lora_r": when(_makes_adapter, same("lora_rank")),
     "lora_alpha": when(_makes_adapter, same("lora_alpha")),
-    "lora_dropout": when(_makes_adapter, same("lora_dropout")),
+    "lora_dropout": when(_makes_adapter, when(trl.keeps_dropout, same("lora_dropout"))),
     "lora_target_modules": when(_makes_adapter, trl.targets),
     "lora_target_linear": when(_makes_adapter, if_on(means(lora_target_modules=["all-linear"]))),
     "lora_modules_to_save": when(_makes_adapter, same("modules_to_save")),

@@ -62,6 +62,9 @@ def convert_settings(tool: Tool, given: Settings) -> Conversion:
     assumed = {name: value for name, value in tool.defaults.items() if name not in stated}
     if tool is TRL and prefers(given) and "learning_rate" not in stated:
         assumed["learning_rate"] = 1e-6
+    is_unlimited = tool is TRL and given.values.get("max_length", 0) is None
+    if is_unlimited:
+        del assumed["max_length"]
     settings = replace(given, values=stated | assumed, gpus=max(given.gpus, gpus_per_batch(given)))
     meanings = {name: translate(tool, settings, name) for name in stated}
     if stops := grouped(meanings, Verdict.IMPOSSIBLE, Verdict.FAULTY):
@@ -87,6 +90,14 @@ def convert_settings(tool: Tool, given: Settings) -> Conversion:
     conversion.idle = [name for name, each in meanings.items() if each.verdict is Verdict.IDLE]
     if tool is TRL:
         conversion.lost += _unwritten_defaults(values)
+        if "lora_r" in stated and "use_peft" not in stated:
+            conversion.changed.append(
+                "lora_r: a rank alone turns LoRA on. Without use_peft, TRL trains all weights."
+            )
+    if is_unlimited:
+        conversion.lost.append(
+            "max_length: there is always a limit. Set seq_length to that of your longest sample."
+        )
     return conversion
 
 
@@ -102,6 +113,11 @@ def _unwritten_defaults(values: Mapping[str, Any]) -> list[str]:
         lines.append(
             "peft's default targets: all linear layers are adapted here. For most models, peft "
             "takes lora_target_modules: [q_proj, v_proj]."
+        )
+    if "router_aux_loss_coef" not in values:
+        lines.append(
+            "TRL's balancing loss, if the model has experts: it is off here. TRL takes "
+            "router_aux_loss_coef from the model's config."
         )
     return lines
 

@@ -32,6 +32,12 @@ def data_path(name: str, config: str = "", split: str = "train") -> str:
     return f"hf:{name}{config and ':'}{config}@{split}"
 
 
+def lost_slice(path: str, split: str) -> str:
+    """A remark, if `split` is a slice such as `train[:10]`, which only the hub's loader applies."""
+    is_lost = "[" in split and not path.startswith("hf:")
+    return f"All of {path} is read, and not only {split}." * is_lost
+
+
 @dataclass
 class DataSets:
     """Collects a list of data sets. `--field` and `--speaker` apply to all of them at once."""
@@ -56,8 +62,8 @@ class DataSets:
             self.lose(f"Of {name}, get the files with `hf download`, and add them to --data-path.")
             return
         paths = files or [data_path(name, entry.text("name"), split)]
-        if "[" in split and not paths[0].startswith("hf:"):
-            self.lose(f"All of {name} is read, and not only {split}.")
+        if remark := lost_slice(paths[0], split):
+            self.lose(remark)
         self.paths += paths
 
     def rename(self, option: str, names: Mapping[str, str]) -> None:

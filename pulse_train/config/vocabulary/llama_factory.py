@@ -197,7 +197,15 @@ TERMS: dict[str, Term] = {
         ),
     ),
     "template": always(axolotl.OWN_TEMPLATE),
-    "enable_thinking": only(True, otherwise=means(chat_template_kwargs={"enable_thinking": False})),
+    "enable_thinking": only(
+        True,
+        otherwise=differs(
+            "The template is told so, but reasoning that the records hold is not taken out.",
+            chat_template_kwargs={"enable_thinking": False},
+        ),
+    ),
+    # It limits generated replies there.
+    "max_length": IDLE,
     "cutoff_len": _cutoff,
     "val_size": steps.held_out,
     "train_on_prompt": when(lambda given: not trl.prefers(given), if_on(means(train_on="all"))),
@@ -233,7 +241,7 @@ TERMS: dict[str, Term] = {
     "create_new_adapter": READ_ELSEWHERE,
     "lora_rank": when(_makes_adapter, same("lora_rank")),
     "lora_alpha": when(_makes_adapter, same("lora_alpha")),
-    "lora_dropout": when(_makes_adapter, same("lora_dropout")),
+    "lora_dropout": when(_makes_adapter, when(trl.keeps_dropout, same("lora_dropout"))),
     "lora_target": when(_makes_adapter, _targets),
     "additional_target": when(
         _makes_adapter, lambda given, name: means(modules_to_save=given.names(name))

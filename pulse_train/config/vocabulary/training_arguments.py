@@ -54,6 +54,11 @@ def _scheduler_arguments(settings: Settings, name: str) -> Meaning:
 def lowest_rate(settings: Settings, share: float) -> Meaning:
     if settings.get("lr", "learning_rate") is None:
         return refused("It is a share of the learning rate, which is not given; --min-lr is not.")
+    if (
+        None not in (rates := {settings.word("lr"), settings.word("learning_rate")})
+        and len(rates) > 1
+    ):
+        return refused("It is a share of the learning rate, which is given twice; --min-lr is not.")
     peak = settings.number("learning_rate" if settings.get("lr") is None else "lr")
     return means(min_lr=float(f"{share * peak:.12g}"))
 
@@ -74,6 +79,8 @@ def _evaluation(settings: Settings, name: str) -> Meaning:
     if strategy == "epoch":
         return steps.times_an_epoch(settings, "eval_interval")
     if strategy is False:
+        if settings.get("eval_interval") is not None:
+            return differs("Nothing is validated, whatever --eval-interval says.", eval_iters=0)
         return means(eval_iters=0)
     if strategy != "steps":
         settings.reject(name, "no, steps or epoch")

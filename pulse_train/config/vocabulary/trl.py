@@ -4,7 +4,7 @@ import os
 import re
 
 from pulse_train.config.vocabulary import steps, training_arguments
-from pulse_train.config.vocabulary.datasets import DataSets, data_path
+from pulse_train.config.vocabulary.datasets import DataSets, data_path, lost_slice
 from pulse_train.config.vocabulary.settings import Settings
 from pulse_train.config.vocabulary.terms import (
     IDLE,
@@ -34,6 +34,10 @@ OTHER_IPO = refused(
     objective="ipo",
 )
 NEW_TOKENS = "Save a tokenizer with these tokens, and give it as --tokenizer."
+DIALOGUE_FIRST = (
+    "A record that also has the fields of a dialogue is read as one. To train on its text, hide "
+    "those, as with --field instruction=unused."
+)
 _ALWAYS_PACKED = differs(
     "Samples are always packed, and each trains as it would alone. --global-batch-size counts "
     "packed sequences."
@@ -62,6 +66,8 @@ def _dataset(settings: Settings, name: str) -> Meaning:
     source, config = settings.text(name), settings.text("dataset_config")
     train = data_path(source, config, settings.text("dataset_train_split", "train"))
     test = data_path(source, config, settings.text("dataset_test_split", "test"))
+    if remark := lost_slice(train, settings.text("dataset_train_split")):
+        return refused(remark, data_path=[train])
     validates = settings.word("eval_strategy", "evaluation_strategy")
     if not validates or settings.get("split", "valid_data_path", "valid_datasets"):
         return means(data_path=[train])
@@ -69,6 +75,11 @@ def _dataset(settings: Settings, name: str) -> Meaning:
         remark = f"{source} has no test split. --split or --valid-data-path gives validation data."
         return differs(remark, data_path=[train])
     return Meaning(values={"data_path": [train]}, defaults={"valid_data_path": [test]})
+
+
+def _text_field(settings: Settings, name: str) -> Meaning:
+    column = settings.text(name)
+    return differs(DIALOGUE_FIRST, **{} if column == "text" else {"field": [f"{column}=text"]})
 
 
 def _mixture(settings: Settings, name: str) -> Meaning:
@@ -143,6 +154,36 @@ def _adapts(settings: Settings) -> bool:
     return settings.get("use_peft") is None or settings.switch("use_peft")
 
 
+def _use_peft(settings: Settings, name: str) -> Meaning:
+    if settings.switch(name):
+        dropout = {"lora_dropout": 0.05} if keeps_dropout(settings) else {}
+        return Meaning(defaults={"lora_rank": 16, "lora_alpha": 32, **dropout})
+    if rivals := [own for own in _LORA_OPTIONS if settings.word(own)]:
+        return refused(f"To train all weights, {', '.join(rivals)} must go too.")
+    return Meaning()
+
+
+def keeps_dropout(settings: Settings) -> bool:
+    """TRL's trainers for preferences, which all three tools use, turn even LoRA's dropout off."""
+    return not prefers(settings) or settings.word("disable_dropout") is False
+
+
+def _disable_dropout(settings: Settings, name: str) -> Meaning:
+    has_effect = settings.switch(name) and settings.word("lora_dropout")
+    return means(lora_dropout=0) if has_effect else IDLE(settings, name)
+
+
+def _quantizes(kind: str, **defaults: bool) -> Term:
+    def term(settings: Settings, name: str) -> Meaning:
+        if settings.switch(name):
+            return Meaning(values={"quantize": kind}, defaults=defaults)
+        if settings.word("quantize") == kind:
+            return refused("For a base in full precision, quantize must go too.")
+        return Meaning()
+
+    return term
+
+
 def _rank(settings: Settings, name: str) -> Meaning:
     # Without a word on alpha, the scale of the adapter would be another than in peft.
     alpha = {"lora_alpha": 8} if name == "r" else {}
@@ -177,6 +218,7 @@ def _is_4_bit(settings: Settings) -> bool:
 
 
 only_nf4 = only("nf4", otherwise=refused("The 4-bit type is nf4."))
+_LORA_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
 _UNIFORM = "rank, alpha or choice of modules for single layers"
 
 TERMS: dict[str, Term] = {
@@ -200,9 +242,7 @@ TERMS: dict[str, Term] = {
     ),
     "datasets": _mixture,
     "test_split_size": steps.held_out,
-    "dataset_text_field": lambda given, name: (
-        Meaning() if given.text(name) == "text" else means(field=[f"{given.text(name)}=text"])
-    ),
+    "dataset_text_field": _text_field,
     "dataset_num_proc": same("data_workers"),
     **each("max_length max_seq_length", _max_length),
     **each("max_prompt_length max_completion_length", always(refused("--seq-length limits both."))),
@@ -234,7 +274,12 @@ TERMS: dict[str, Term] = {
     "rpo_alpha": same("sft_weight"),
     **each("reward_funcs reward_model_name_or_path num_generations", always(NO_REINFORCEMENT)),
     # LoRA and quantization.
-    "use_peft": if_on(Meaning(defaults={"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05})),
+    "use_peft": _use_peft,
+    "disable_dropout": _disable_dropout,
+    "lora_dropout": when(
+        lambda given: _adapts(given) and keeps_dropout(given), same("lora_dropout")
+    ),
+    **{name: when(_adapts, same(name)) for name in ("lora_alpha", "lora_target_modules")},
     **each("lora_r r", when(_adapts, _rank)),
     "target_modules": when(_adapts, targets),
     "lora_modules_to_save": when(_adapts, same("modules_to_save")),
@@ -260,13 +305,13 @@ TERMS: dict[str, Term] = {
         monteclora_config use_bdlora arrow_config kasa_config megatron_config""",
         lacks("such variant of LoRA"),
     ),
-    "load_in_4bit": if_on(Meaning(values={"quantize": "nf4"}, defaults={"double_quant": False})),
-    "load_in_8bit": if_on(means(quantize="int8")),
+    "load_in_4bit": _quantizes("nf4", double_quant=False),
+    "load_in_8bit": _quantizes("int8"),
     "bnb_4bit_quant_type": when(_is_4_bit, only_nf4),
     **each("use_bnb_nested_quant bnb_4bit_use_double_quant", when(_is_4_bit, same("double_quant"))),
     **each(
         """attn_implementation trust_remote_code ignore_bias_buffers dataset_kwargs shuffle_dataset
-        padding_free pad_to_multiple_of pad_token padding_value eval_packing disable_dropout
+        padding_free pad_to_multiple_of pad_token padding_value eval_packing
         precompute_ref_log_probs precompute_ref_batch_size f_alpha_divergence_coef discopop_tau
         ref_model_mixup_alpha ref_model_sync_steps generate_during_eval bnb_4bit_quant_storage
         layers_pattern megatron_core qalora_group_size runtime_config ensure_weight_tying
