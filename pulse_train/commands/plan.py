@@ -17,7 +17,7 @@ from pulse_train.estimator.ranking import fewest_recomputed, fits, leanest, rank
 from pulse_train.estimator.search import Estimate, estimate_of, estimates, job_of
 from pulse_train.estimator.work import Workload, WorkOf, full_sequences
 from pulse_train.hub import open_folder, open_model
-from pulse_train.model.rope_scaling import flags_to_reach, rope_flags
+from pulse_train.model.rope_scaling import flags_to_reach, rope_flags, with_rope_flags
 from pulse_train.printing import show
 from pulse_train.training.schedule import batch_sizes, sampled_steps
 
@@ -54,16 +54,21 @@ def _at_its_longest(job: Job, config: PlanConfig) -> tuple[Job, str, list[str]]:
     if (length := longest(job, config)) is None:
         return replace(job, seq_length=SHORTEST), "", []
     spec = job.model.spec
-    # A larger base allows any length by itself.
-    by_base = config.rotary_base and not config.rope_scaling
-    rope = (
-        rope_flags(vars(config)) if by_base else flags_to_reach(spec, length, config.rope_scaling)
-    )
     lines = [f"The longest sample that fits has about {length:,} tokens."]
     if not any(getattr(config, name) for name in OFFLOADS):
         resident = longest(job, amended(config, **dict.fromkeys(OFFLOADS, False)))
         if resident != length:
             lines[0] += f" Without offload: {f'{resident:,}' if resident else 'none'}."
+    if config.rope_scaling_factor or (config.rotary_base and not config.rope_scaling):
+        rope, at_length = (
+            rope_flags(vars(config)),
+            amended(config, longest=False, seq_length=length),
+        )
+        if (allowed := with_rope_flags(spec, at_length).max_length) < length:
+            lines.append(f"With {rope}, the model has only {allowed:,} positions.")
+            length = allowed
+    else:
+        rope = flags_to_reach(spec, length, config.rope_scaling)
     if length > spec.max_length:
         lines.append(
             f"The model has {spec.max_length:,} positions. The rope flags below extend it, and "

@@ -54,10 +54,11 @@ class Layout:
         """How many different micro-batches are computed side by side."""
         return self.data // self.context
 
-    def flags(self, training: bool = True) -> str:
-        """Only training has a pipeline and a ZeRO stage."""
-        further = f"--expert-model-parallel-size {self.expert} " * (self.expert > 1)
-        further += f"--context-parallel-size {self.context} " * (self.context > 1)
+    def flags(self, training: bool = True, replaces: "Layout | None" = None) -> str:
+        """Only training has a pipeline and a ZeRO stage. They undo the flags of `replaces`."""
+        other = replaces or self
+        further = f"--expert-model-parallel-size {self.expert} " * (self.expert * other.expert > 1)
+        further += f"--context-parallel-size {self.context} " * (self.context * other.context > 1)
         if not training:
             return f"--tensor-model-parallel-size {self.tensor} {further}".strip()
         return (
@@ -103,7 +104,7 @@ class Layout:
         if self.context == 1:
             nearest = [other for other in nearest if other.context == 1]
         kinds = {other._sizes: other for other in reversed(nearest)}
-        offers = [other.flags(training) for other in nearest if other in kinds.values()][:3]
+        offers = [other.flags(training, self) for other in nearest if other in kinds.values()][:3]
         world = self.tensor * self.pipeline * lcm(self.expert, self.context)
         shares_weights = self.expert > 1 or self.context > 1
         wider = replace(self, world=world, zero=self.zero or int(shares_weights))

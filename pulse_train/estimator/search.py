@@ -1,5 +1,6 @@
 """Every way of training a model on a cluster, with its estimates."""
 
+import sys
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,10 +18,11 @@ from pulse_train.estimator.zero import save_copy
 from pulse_train.hub import open_model
 from pulse_train.model.config import DTYPES, ModelConfig
 from pulse_train.model.registry import read_spec
-from pulse_train.model.rope_scaling import seq_length_of, with_rope_flags
+from pulse_train.model.rope_scaling import describe_change, seq_length_of, with_rope_flags
 from pulse_train.model.spec import ModelSpec
 from pulse_train.peft.lora import new_lora
 from pulse_train.peft.quantization import Quantization
+from pulse_train.printing import show
 from pulse_train.weights.megatron_shape import reshaped, spec_from_flags
 
 #: Without --global-batch-size, a step has this many times --micro-batch-size packs for each GPU.
@@ -44,7 +46,9 @@ def job_of(config: PlanConfig) -> Job:
     spec, length = _read_spec(config), DEFAULT_SEQ_LENGTH
     # The longest sample decides the rope flags, and they change no size.
     if not config.longest:
-        spec = with_rope_flags(spec, config)
+        published, spec = spec, with_rope_flags(spec, config)
+        if spec.max_length < published.max_length:
+            show(describe_change(published, spec), file=sys.stderr)
         length = seq_length_of(spec, config.seq_length)
     lora, quantization = new_lora(config, spec) if config.lora_rank else None, None
     if lora is None and config.adapter:

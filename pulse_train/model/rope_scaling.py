@@ -163,7 +163,7 @@ def _scaled(spec: ModelSpec, options: RunOptions, wanted: int) -> tuple[Rope, di
     if factor == 1 and not options.rope_scaling_factor:
         raise UserError(
             f"--rope-scaling {kind} needs --rope-scaling-factor, or a --seq-length beyond the "
-            f"model's {original} positions."
+            f"model's {original} positions before any scaling."
         )
     # A stated attention factor was worked out for the old factor.
     stale = {"attention_factor"} if kind == own else _OF_A_SCALING

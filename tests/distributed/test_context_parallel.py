@@ -124,6 +124,7 @@ def test_lora_on_preference_pairs_equals_one_process(trees, zero3, tmp_path):
     ("layout", "fault", "offer"),
     [
         (Layout(1, context=4), "does not divide the number of data-parallel ranks, 1", "--nproc 4"),
+        (Layout(2, context=3), "does not divide", "--context-parallel-size 1 "),
         (Layout(8, tensor=2, context=4), "exceeds the 6 attention heads", "-context-parallel-size"),
     ],
 )
@@ -131,4 +132,4 @@ def test_an_impossible_size_is_refused_with_the_nearest(layout, fault, offer):
     with pytest.raises(UserError) as refusal:
         layout.check(ModelShape(3, (6, "attention heads"), 0, 6))
     assert fault in str(refusal.value).splitlines()[0]
-    assert offer in str(refusal.value).splitlines()[1]
+    assert offer in str(refusal.value).partition("\n")[2]

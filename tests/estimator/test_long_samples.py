@@ -205,3 +205,13 @@ def test_a_config_whose_data_is_elsewhere_is_planned_for_full_sequences(tiny, ca
     dispatch(["plan", *flags(tiny | {"data_path": "./absent.jsonl", "gpus": 1, "gpu_memory": 8})])
     output = capsys.readouterr()
     assert "recommended" in output.out and "absent.jsonl: no such file" in output.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "length"),
+    [("--rope-scaling linear --rope-scaling-factor 2", 16384), ("--rotary-base 5000", 8192)],
+)
+def test_the_longest_sample_stays_within_the_rope_flags_given(plan, flags, length):
+    short = CUT | {"max_position_embeddings": 8192}
+    best = plan(f"--gpus 2 --gpu-memory 24 --longest {flags}", short)[0]
+    assert f"--seq-length {length} {flags}" in best["flags"]
