@@ -4,7 +4,7 @@ objective: dpo
 data_path: data/sample-preferences.jsonl
 split: 80,20
 save: runs/preferences
-seq_length: 512
+seq_length: 256
 global_batch_size: 1
-epochs: 2
+epochs: 4
 lr: 1e-5

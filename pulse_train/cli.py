@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from pulse_train import __version__
 from pulse_train.config.parsing import parse
+from pulse_train.config.vocabulary.settings import Epoch
 from pulse_train.errors import UserError, did_you_mean
 from pulse_train.launch.environment import process_info
 from pulse_train.launch.failure import exit_after
@@ -85,7 +86,9 @@ def dispatch(arguments: Sequence[str]) -> None:
         if words[:length] == name.split():
             other = _resolve(COMMANDS["train"].config) if command.reads_train_config else None
             kind = _resolve(command.config)
-            config = parse(kind, words[length:], f"pulse-train {name}", other, _note, assumed)
+            config = parse(
+                kind, words[length:], f"pulse-train {name}", other, _note, assumed, _measure
+            )
             if objectives and config.objective not in objectives:
                 raise UserError(
                     f"`pulse-train {objectives[0]}` contradicts the objective {config.objective}. "
@@ -105,6 +108,13 @@ def dispatch(arguments: Sequence[str]) -> None:
 def _note(text: str) -> None:
     if process_info().rank == 0:
         show(text, file=sys.stderr)
+
+
+def _measure(values: dict[str, Any]) -> Epoch | None:
+    try:
+        return _resolve("commands.convert:measure_epoch")(values)
+    except UserError:
+        return None  # The run itself will name that mistake.
 
 
 def _resolve(path: str) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from pulse_train.errors import UserError
+from pulse_train.errors import UserError, did_you_mean
 from pulse_train.printing import show
 
 _SMALL_FILES = (
@@ -134,7 +134,7 @@ def _snapshot(
         cached = next((Path(file).parent for file in found if isinstance(file, str)), None)
         # After a download that broke off, a missing file could not be told from an absent one.
         if cached is None or (listed is not None and not isinstance(error, errors.GatedRepoError)):
-            raise UserError(place + _explained(error, name)) from None
+            raise UserError(place + _explained(error, name) + _similar_folder(name)) from None
         if not isinstance(error, errors.OfflineModeIsEnabled):
             warning = f"WARNING: {place}: the hub did not give it ({_cause(error)}). Using the "
             show(f"{warning}cached copy. HF_HUB_OFFLINE=1 does so at once.", file=sys.stderr)
@@ -178,6 +178,12 @@ def _download(
     finally:
         if not progress_bar:
             enable_progress_bars()
+
+
+def _similar_folder(name: str) -> str:
+    """`runs/trian` looks like a name on the hub."""
+    parent = Path(name).parent
+    return did_you_mean(name, map(str, parent.glob("*/"))) if parent != Path() else ""
 
 
 def _explained(error: Exception, name: str) -> str:

@@ -62,7 +62,7 @@ def test_mixtral_learns_a_new_language(tmp_path, monkeypatch):
 
 def test_preferences_on_the_sample_pairs(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(EXAMPLES.parent)
-    settings = {"model": tiny["model"], "save": tmp_path, "seq_length": 256, "lr": 1e-3}
+    settings = {"model": tiny["model"], "save": tmp_path, "epochs": 2, "lr": 1e-3}
     train(1, "preferences.yaml", settings)
     first, last = column(tmp_path, "reward_accuracy", "eval.jsonl")
     assert first == 0.5 < last

@@ -52,6 +52,8 @@ def chat(config: ChatConfig) -> None:
         try:
             if line == "/reset":
                 dialogue = opening
+            elif line == "/help" and not config.prompt:
+                show(_commands(bool(tools)), file=sys.stderr)
             elif tools and command == "/tool":
                 dialogue = _answer(dialogue.with_results([*results, result]), model, source, config)
             else:
@@ -81,12 +83,16 @@ def _read_tools(name: str) -> list[dict[str, Any]]:
     return tools
 
 
+def _commands(has_tools: bool) -> str:
+    answers = "/tool RESULT answers a call; " * has_tools
+    return f"{answers}/reset starts again; /exit or Ctrl-D ends."
+
+
 def _lines(has_tools: bool) -> Iterator[str]:
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (Importing it gives `input` line editing.)
-        answers = "/tool RESULT answers a call; " * has_tools
-        print(f"{answers}/reset starts again; /exit or Ctrl-D ends.")
+        print(_commands(has_tools))
     with suppress(EOFError):
         while (line := input("> " if sys.stdin.isatty() else "")) != "/exit":
             if line.strip():

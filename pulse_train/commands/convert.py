@@ -10,6 +10,7 @@ import yaml
 from pulse_train import __version__
 from pulse_train.config.config_file import read_entries
 from pulse_train.config.convert import ConvertConfig
+from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.data_commands import InspectConfig
 from pulse_train.config.runs import TrainConfig
 from pulse_train.config.vocabulary.conversion import Conversion, convert_settings
@@ -64,7 +65,7 @@ def _converted(tool: Tool, settings: Settings, measure: bool) -> Conversion:
     try:
         TrainConfig(**conversion.values)
         if measure:
-            epoch = _measured(conversion.values)
+            epoch = measure_epoch(conversion.values)
             conversion = convert_settings(tool, replace(settings, epoch=epoch))
     except UserError as error:
         # The file is still worth having, as when the data is on another machine.
@@ -72,7 +73,7 @@ def _converted(tool: Tool, settings: Settings, measure: bool) -> Conversion:
     return conversion
 
 
-def _measured(values: dict[str, Any]) -> Epoch:
+def measure_epoch(values: dict[str, Any]) -> Epoch:
     """Tokenize and pack the training data, as `train` will."""
     # These imports take seconds, which --no-measure saves.
     from pulse_train.data.dataset.loading import load_data
@@ -80,10 +81,12 @@ def _measured(values: dict[str, Any]) -> Epoch:
     from pulse_train.data.tokenization.tokenizer import read_tokenizer, tokenizer_folder
 
     names = {field.name for field in fields(InspectConfig)}
+    if "model" not in values:
+        raise UserError("It names no model, whose tokenizer would count the tokens.")
     config = InspectConfig(**{name: value for name, value in values.items() if name in names})
-    assert config.seq_length is not None, "Each tool has a default."
-    data = load_data(config, read_tokenizer(tokenizer_folder(config)), config.seq_length)
-    sampler = StepSampler(data.train, config.seq_length, batch_size=1, seed=config.seed)
+    length = config.seq_length or DEFAULT_SEQ_LENGTH
+    data = load_data(config, read_tokenizer(tokenizer_folder(config)), length)
+    sampler = StepSampler(data.train, length, batch_size=1, seed=config.seed)
     return Epoch(examples=sum(sampler.quotas), sequences=sampler.steps_in(1))
 
 

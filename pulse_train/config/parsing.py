@@ -4,6 +4,8 @@ import dataclasses
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -11,6 +13,7 @@ import yaml
 
 from pulse_train.config.command_line import flags_in, is_shared, read_flags
 from pulse_train.config.config_file import Entry, read_entries
+from pulse_train.config.convert import ConvertConfig
 from pulse_train.config.options import (
     REQUIRED,
     Config,
@@ -20,8 +23,11 @@ from pulse_train.config.options import (
     flag,
     rules_of,
 )
+from pulse_train.config.runs import EvalConfig
+from pulse_train.config.tools import ChatConfig
 from pulse_train.config.vocabulary.conversion import refuse_command_of_other_tool
 from pulse_train.config.vocabulary.foreign_entries import ForeignEntries
+from pulse_train.config.vocabulary.settings import Measure
 from pulse_train.config.vocabulary.translation import add, tool_of, with_defaults
 from pulse_train.errors import UserError
 from pulse_train.printing import show
@@ -38,6 +44,7 @@ def parse(
     shares_file_with: type[Options] | None = None,
     note: Callable[[str], None] = _print_note,
     assumed: Mapping[str, Any] = MappingProxyType({}),
+    measure: Measure = lambda _: None,
 ) -> Config:
     """Build `kind` from `arguments` and the file that their `--config` names. Flags win.
 
@@ -49,9 +56,17 @@ def parse(
     flags, other_flags, stray = read_flags(kind, arguments, program)
     path = flags.pop("config", None)
     if path is None and "lr" in fields:
-        refuse_command_of_other_tool(flags_in(arguments))
-    problems = [_stray(word, program) for word in stray]
+        refuse_command_of_other_tool(flags_in(arguments), measure)
+    if path is not None and kind is ConvertConfig:
+        raise UserError(f"Name the file without --config: `{program} {shlex.quote(path)}`.")
+    problems = [_stray(word, program, "model" in fields) for word in stray]
     entries = [] if path is None else _read_our_file(path)
+    if run := next((str(each.value) for each in entries if each.name == "save" and each.value), ""):
+        remedy = f"For the model that it trains, give `--model {shlex.quote(run)}`"
+        if kind is ChatConfig:
+            raise UserError(f"{path} is the config of a run. {remedy} in its place.")
+        if kind is EvalConfig and "model" not in flags and Path(run).expanduser().exists():
+            note(f"NOTE: This scores the model that {path} starts from. {remedy} too.")
     keys, other_keys = _own_keys(kind, entries, shares_file_with, problems)
     for name, value in flags.items():
         try:
@@ -61,10 +76,13 @@ def parse(
 
     # Settings for a larger run are read as a whole, also those that this command has no use for.
     context = {**assumed, **{entry.name: entry.value for entry in entries}, **flags}
-    foreign = ForeignEntries(kind, shares_file_with, [*other_keys, *other_flags], context)
+    read_foreign = partial(ForeignEntries, kind, shares_file_with, [*other_keys, *other_flags])
+    foreign = read_foreign(context)
     for entry, values in foreign.translated():
         if clashes := add(keys if entry.place else flags, values):
             problems.append(f"{entry.label}: {flag(clashes[0])} is set twice. Keep one.")
+    if foreign.counts_samples:
+        foreign = read_foreign(context, measure(with_defaults(keys | flags, foreign.defaults())))
     if problems := problems + foreign.problems(program):
         heading = f"{len(problems)} things must change:" if len(problems) > 1 else ""
         raise UserError("\n  ".join([heading, *problems]).strip())
@@ -98,9 +116,11 @@ def _read_our_file(path: str) -> list[Entry]:
     return entries
 
 
-def _stray(word: str, program: str) -> str:
+def _stray(word: str, program: str, takes_model: bool) -> str:
     if word.startswith("-"):
         return f"Unknown flag {word}. `{program} --help` lists the flags."
+    if takes_model and Path(word).is_dir():
+        return f"Unknown argument {word}. For a model, write `--model {shlex.quote(word)}`."
     if not word.endswith((".yaml", ".yml")):
         return f"Unknown argument {word}. `{program} --help` lists the flags."
     try:

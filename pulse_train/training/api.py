@@ -1,11 +1,14 @@
 """The public functions. They start the ranks if asked to, and import torch only in a rank."""
 
 from collections.abc import Iterable
+from dataclasses import fields
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pulse_train.config.options import amended
+from pulse_train.config.options import amended, explicit
 from pulse_train.config.output import require_save
+from pulse_train.config.parsing import parse
 from pulse_train.config.runs import EvalConfig, TrainConfig
 from pulse_train.data.readers.in_memory import GivenData, given_data
 from pulse_train.errors import TrainingError, UserError
@@ -22,7 +25,7 @@ Config = TypeVar("Config", TrainConfig, EvalConfig)
 
 
 def train(
-    config: TrainConfig,
+    config: TrainConfig | str | PathLike[str],
     *,
     train_data: Any = None,
     valid_data: Any = None,
@@ -30,6 +33,8 @@ def train(
     loss: LossFunction | None = None,
 ) -> TrainResult:
     """Do what `pulse-train train` does: start or resume the run in `config.save`.
+
+    `config` may also be the path of a YAML file, as for `--config`.
 
     Raises `UserError` for a mistake in the config, data or model, and `TrainingError` if the run
     cannot go on. Under a launcher, call it on every rank.
@@ -42,7 +47,7 @@ def train(
 
     `loss` replaces the objective's loss. It takes an example's `Reply`, or a pair's two.
     """
-    config = _checked(config, "train_data", train_data, loss)
+    config = _checked(TrainConfig, config, "train_data", train_data, loss)
     require_save(config)
     listeners = RemoteCallbacks(ask_parent) if parent_answers() else Callbacks(callbacks or ())
     limit_spinning()
@@ -65,10 +70,10 @@ def train(
 
 
 def evaluate(
-    config: EvalConfig, *, data: Any = None, loss: LossFunction | None = None
+    config: EvalConfig | str | PathLike[str], *, data: Any = None, loss: LossFunction | None = None
 ) -> list[Score]:
     """Score `data` or `config.data_path`, under the name `data`, and then each validation set."""
-    config = _checked(config, "data", data, loss)
+    config = _checked(EvalConfig, config, "data", data, loss)
     limit_spinning()
     with given_data("data", data) as given:
         if config.nproc and starts_ranks(config.nproc):
@@ -81,7 +86,18 @@ def evaluate(
     return scores
 
 
-def _checked(config: Config, argument: str, data: Any, loss: LossFunction | None) -> Config:
+def _checked(
+    kind: type[Config], config: Any, argument: str, data: Any, loss: LossFunction | None
+) -> Config:
+    if isinstance(config, str | PathLike):
+        shared = TrainConfig if kind is EvalConfig else None
+        config = parse(kind, [f"--config={fspath(config)}"], "pulse-train", shared)
+    elif kind is EvalConfig and isinstance(config, TrainConfig):
+        known = {field.name for field in fields(kind)}
+        config = kind(**{name: value for name, value in explicit(config).items() if name in known})
+    if not isinstance(config, kind):
+        name, given = kind.__name__, type(config).__name__
+        raise UserError(f"Give {name}(...) or the path of a YAML config, and no {given}.")
     config = amended(config)
     if loss is not None:
         config.refuse_loss_settings()

@@ -53,17 +53,27 @@ def fit_to(
         for extra, adapted in methods:
             model = adapted.model_config(hidden_dropout=config.hidden_dropout, **settings)
             job = Job.of(sized, model, machine.device)
-            everything = estimates(job, cluster)
-            for best in ranked(everything, cluster)[:1]:
-                memory = _memory(best, cluster)
-                choices = [*_method_choice(extra), _layout_choice(cluster, best, memory)]
-                return Fit(job, choices, shorter < length, memory)
+            for used in _clusters(cluster, batch):
+                everything = estimates(job, used)
+                for best in ranked(everything, used)[:1]:
+                    memory = _memory(best, used)
+                    choices = [*_method_choice(extra), _layout_choice(used, best, memory)]
+                    return Fit(job, choices, shorter < length, memory)
     raise UserError(
         f"The model does not fit: {_memory(leanest(everything, cluster), cluster)}"
         f"{', even with LoRA' * bool(model.lora)}. Take a smaller model, or write the config for "
         "another machine with --gpus and --gpu-memory. `pulse-train plan` lists layouts that "
         "offload."
     )
+
+
+def _clusters(cluster: PlanConfig, batch: int) -> Iterator[PlanConfig]:
+    """A step with fewer sequences than GPUs takes one for each, if the model then fits whole."""
+    whole = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+    is_open = not explicit(cluster).keys() & {*whole, "expert_model_parallel_size", "nproc"}
+    if is_open and batch < cluster.gpus <= cluster.gpus_per_node:
+        yield amended(cluster, gpus=batch, **dict.fromkeys(whole, 1))
+    yield cluster
 
 
 def _methods(config: TrainConfig, source: ModelSource, machine: Machine) -> list[dict[str, Any]]:

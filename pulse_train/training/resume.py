@@ -139,6 +139,12 @@ def _check_model(
     shapes: dict[str, tuple[int, ...]],
     same_origin: bool,
 ) -> None:
+    if bool(was := checkpoint.manifest["identity"]["adapter"]) != bool(identity["adapter"]):
+        raise UserError(
+            f"{checkpoint.folder} is of another model: that run trains "
+            f"{'a LoRA adapter' if was else 'all weights'}, and this one does not. Give that "
+            "run's flags, or a new --save."
+        )
     for name in sorted(shapes.keys() | checkpoint.shapes.keys()):
         saved, wanted = checkpoint.shapes.get(name, "absent"), shapes.get(name, "absent")
         if saved != wanted:

@@ -70,7 +70,8 @@ def _length(setup: RunSetup, sampler: StepSampler, steps: int) -> Iterator[str]:
 
 def _rates(config: TrainConfig, steps: int) -> str:
     first, last = (learning_rate(config, step, steps) for step in (1, steps or 1))
-    return f"learning rate: {first:.3g} at first, {config.lr:g} at the peak, {last:.3g} at the end"
+    peak = last if warmup_outlasts(config, steps) else config.lr
+    return f"learning rate: {first:.3g} at first, {peak:.3g} at the peak, {last:.3g} at the end"
 
 
 def _sizes(memory: Memory, available: float) -> str:

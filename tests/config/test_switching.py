@@ -251,6 +251,14 @@ def test_a_command_line_of_llama_factory_is_answered_with_ours():
     assert sum(column("out", "samples")) == 48
 
 
+def test_the_batch_size_that_a_message_gives_is_measured_on_the_data():
+    line = "sft --model_name_or_path base --dataset_name chats --output_dir out --max_length 256"
+    message = message_of(*line.split(), "--per_device_train_batch_size", "10")
+    dispatch([*line.split(), *re.search(r"write `(.*)`", message)[1].split()])
+    # TRL takes two steps on these 20 samples.
+    assert 2 <= len(column("out", "samples")) <= 3
+
+
 def test_a_step_keeps_its_number_of_samples_and_an_epoch_its_validations():
     text = AXOLOTL_SFT.replace("sample_packing: true", "").replace("_steps: 3", "_steps: 2")
     config, _ = converted(text.replace("sequence_len: 96", "sequence_len: 128"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pulse_train import TrainConfig, UserError
+from pulse_train import TrainConfig, UserError, evaluate, train
 from pulse_train.cli import dispatch
 from pulse_train.config.parsing import parse
 from tests.estimator.conftest import LLAMA_2_7B
@@ -104,6 +104,34 @@ def test_less_memory_gives_lora_then_a_quantized_base_then_a_refusal(tiny):
     assert method(1, 3) == [1, 16, "nf4", 2e-4]
     with pytest.raises(UserError, match=r"does not fit.*even with LoRA"):
         method(1, 1.5)
+
+
+def test_a_small_step_takes_fewer_gpus_and_splits_no_small_model(tiny):
+    config = init(tiny, gpus=8, gpu_memory=80)
+    assert config["nproc"] == config["global_batch_size"] < 8
+    assert not [key for key in config if key.endswith("parallel_size")]
+
+
+def test_python_and_the_other_commands_take_the_file_of_init(tiny, one_layer, capsys):
+    init(tiny, model=one_layer, train_iters=1)
+    assert train(Path("train.yaml")).finished
+    before = column("runs/train", "loss", "eval.jsonl")[0]
+    capsys.readouterr()
+    assert evaluate("train.yaml")[1].loss == pytest.approx(before, abs=1e-5)
+    assert "give `--model runs/train` too" in capsys.readouterr().err
+    assert evaluate(parse(TrainConfig, ["--config", "train.yaml"], ""))[1].loss == pytest.approx(
+        before, abs=1e-5
+    )
+    for line, remedy in [
+        ("chat --config train.yaml", "give `--model runs/train` in its place"),
+        ("chat runs/train", "write `--model runs/train`"),
+        ("convert-config --config train.yaml", "convert-config train.yaml`"),
+        ("train --config train.yaml --lora-rank 2", "that run trains all weights"),
+    ]:
+        with pytest.raises(UserError, match=remedy):
+            dispatch(line.split())
+    with pytest.raises(UserError, match="and no dict"):
+        train({"model": "m"})
 
 
 def printed_by_train(settings, capsys):

@@ -8,7 +8,7 @@ from typing import Any
 
 from pulse_train.config.config_file import Entry
 from pulse_train.config.options import flag
-from pulse_train.config.vocabulary.settings import Settings
+from pulse_train.config.vocabulary.settings import Measure, Settings
 from pulse_train.config.vocabulary.steps import gpus_per_batch
 from pulse_train.config.vocabulary.terms import Meaning, Verdict
 from pulse_train.config.vocabulary.translation import (
@@ -122,11 +122,12 @@ def _unwritten_defaults(values: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def refuse_command_of_other_tool(flags: Sequence[Entry]) -> None:
+def refuse_command_of_other_tool(flags: Sequence[Entry], measure: Measure) -> None:
     """Answer a whole command line of Axolotl or LLaMA-Factory with ours."""
     values = {entry.name: entry.value for entry in flags}
     if tool := tool_of(values):
         conversion = convert_settings(tool, Settings(values))
+        conversion = convert_settings(tool, Settings(values, epoch=measure(conversion.values)))
         command = f"`pulse-train train {as_flags(conversion.values)}`"
         lines = [f"These are flags of {tool.name}. Here, the command is:", command]
         raise UserError("\n".join(lines + conversion.report()))

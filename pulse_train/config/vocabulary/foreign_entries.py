@@ -13,7 +13,7 @@ from pulse_train.config.runs import TrainConfig
 from pulse_train.config.spelling import intended
 from pulse_train.config.vocabulary import trl
 from pulse_train.config.vocabulary.conversion import as_flags
-from pulse_train.config.vocabulary.settings import Settings
+from pulse_train.config.vocabulary.settings import Epoch, Settings
 from pulse_train.config.vocabulary.terms import Meaning, Verdict
 from pulse_train.config.vocabulary.translation import (
     ACCEPTED,
@@ -33,12 +33,13 @@ class ForeignEntries:
         shares_file_with: type[Options] | None,
         entries: Sequence[Entry],
         context: Mapping[str, Any],
+        epoch: Epoch | None = None,
     ) -> None:
         """`context` has the command's other settings. A later entry overrides an earlier one."""
         self._kind, self._fields = kind, {field.name for field in fields(kind)}
         self._entries = {entry.name: entry for entry in map(_without_negation, entries)}
         given = {**context, **{name: entry.value for name, entry in self._entries.items()}}
-        settings = Settings(given, _processes(given))
+        settings = Settings(given, _processes(given), epoch)
         self._meanings = {}
         for name, entry in self._entries.items():
             meaning = translate(ACCEPTED, settings, name)
@@ -58,6 +59,11 @@ class ForeignEntries:
 
     def defaults(self) -> list[dict[str, Any]]:
         return [self._usable(meaning.defaults) for meaning in self._meanings.values()]
+
+    @property
+    def counts_samples(self) -> bool:
+        """Whether a batch size is among them, whose equivalent depends on the data."""
+        return any("global_batch_size" in each.values for each in self._meanings.values())
 
     def problems(self, program: str) -> list[str]:
         lines = []
@@ -153,6 +159,7 @@ def _other_defaults(values: Mapping[str, Any]) -> list[str]:
     """Those of our defaults that are in force, and are not TRL's."""
     is_supervised = values.get("objective", "sft") == "sft"
     defaults = {
+        "global_batch_size": "8 packed sequences in a step (TRL: 8 samples on each device)",
         "epochs": "1 epoch (TRL: 3)",
         "lr_decay_style": "cosine decay (TRL: linear)",
         "weight_decay": "weight decay 0.01 (TRL: 0)",

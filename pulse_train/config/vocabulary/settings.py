@@ -1,7 +1,7 @@
 """Another tool's settings, and typed access to values that came as text or from YAML."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,6 +18,10 @@ class Epoch(NamedTuple):
 
     examples: int
     sequences: int
+
+
+#: Reads the data that some values of our options name. None if that cannot be done.
+Measure = Callable[[dict[str, Any]], Epoch | None]
 
 
 @dataclass(frozen=True)
