@@ -14,7 +14,15 @@ import pytest
 from pulse_train import TrainingError
 from pulse_train.checkpoint.manager import checkpoints_in, newest_intact
 from tests.support.ranks import on_ranks
-from tests.support.runs import assert_same_run, column, command, flags, run, train_on_rank
+from tests.support.runs import (
+    assert_same_run,
+    column,
+    command,
+    flags,
+    run,
+    train_on_rank,
+    without_advice,
+)
 
 
 @pytest.fixture
@@ -73,7 +81,8 @@ def test_a_killed_rank_ends_the_others_and_is_named(running, tmp_path):
     survivor = rank_of(process, 0)
     rank_of(process, 1).kill()
     assert process.wait(60) == 1
-    assert process.stderr.read().startswith("pulse-train: error: rank 1 was ended by SIGKILL")
+    said = without_advice(process.stderr.read())
+    assert said.startswith("pulse-train: error: rank 1 was ended by SIGKILL")
     assert not survivor.is_running()
     assert json.loads((tmp_path / "run.json").read_text())["status"] == "failed"
 
@@ -88,7 +97,7 @@ def test_the_failing_ranks_traceback_is_the_only_one_shown(tiny, tmp_path):
     words = flags(tiny | {"save": tmp_path / "run", "nproc": 2})
     result = command("train", *words, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.returncode == 1
-    assert result.stderr.startswith("pulse-train: error: rank 1 failed:\nTraceback")
+    assert without_advice(result.stderr).startswith("pulse-train: error: rank 1 failed:\nTraceback")
     assert result.stderr.rstrip().endswith("ZeroDivisionError: float division by zero")
 
 

@@ -23,7 +23,7 @@ from pulse_train.training.setup import set_up
 from pulse_train.training.trainer import Trainer, run_directory
 from tests.support.models import make_model, reference_model
 from tests.support.ranks import on_ranks
-from tests.support.runs import command, exported, flags, run, train_on_rank
+from tests.support.runs import command, exported, flags, run, train_on_rank, without_advice
 
 
 def started(settings, look):
@@ -172,7 +172,7 @@ def test_training_needs_no_compiler_and_prints_nothing_of_deepspeeds(tiny, tmp_p
     bare |= {"XDG_CACHE_HOME": str(tmp_path), "PULSE_TRAIN_KERNELS": "auto"}
     words = flags(tiny | {"save": tmp_path / "run", "nproc": 2, "pp": 2, precision: True})
     result = command("train", *words, env=bare)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, without_advice(result.stderr)) == (0, "")
     assert "stage=" not in result.stdout
     assert ("kernels: torch's, which are slower" in result.stdout) == (precision == "fp32")
     assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "finished"

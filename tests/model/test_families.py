@@ -72,7 +72,8 @@ def test_eval_offers_a_layout_in_its_own_flags(tiny):
     settings = {"model": tiny["model"], "data_path": tiny["data_path"]}
     with pytest.raises(UserError, match="has none") as refusal:
         evaluate(EvalConfig(**settings, expert_model_parallel_size=2))
-    assert str(refusal.value).splitlines()[1:] == ["  --tensor-model-parallel-size 1"]
+    offer = "  --tensor-model-parallel-size 1 --expert-model-parallel-size 1"
+    assert str(refusal.value).splitlines()[1:] == [offer]
 
 
 def test_the_family_in_the_docs_works_from_a_package_of_its_own(tiny, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 
 from pulse_train.reporting.trackers.plot import Plot, panels
 from tests.support.plots import WANTED
-from tests.support.runs import column, command, flags, run
+from tests.support.runs import column, command, flags, run, without_advice
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def test_a_stop_and_the_finish_each_draw_all_steps_so_far(tiny, tmp_path):
 def test_the_command_draws_under_a_notebooks_backend_that_is_not_installed(tiny, tmp_path):
     environment = os.environ | {"MPLBACKEND": "inline"}
     result = command("train", *flags(tiny | {"save": tmp_path}), env=environment)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, without_advice(result.stderr)) == (0, "")
     assert len(curves(tmp_path)["training"]) == 4
 
 

@@ -1,6 +1,7 @@
 """Running pulse-train, reading what a run left, and the same training in plain PyTorch."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +61,13 @@ def command(*words, **options):
     """`pulse-train WORDS` in a process of its own."""
     words = [sys.executable, "-m", "pulse_train", *map(str, words)]
     return subprocess.run(words, capture_output=True, text=True, timeout=300, **options)
+
+
+def without_advice(stderr):
+    """Leave out the two warnings that the tests' few steps and high rate deserve."""
+    return re.sub(
+        r"(?m)^WARNING: (The run has only \d+ steps|--lr \S+ is far above).*\n", "", stderr
+    )
 
 
 def lines(folder, name="metrics.jsonl"):
