@@ -45,11 +45,13 @@ def _of_stage(job: Job, candidate: Candidate, layer: LayerSizes, stage: StageSiz
     optimizer = zero.optimizer_state(job, candidate, stage)
     gathered = _gathered(job, candidate, stage) if layout.zero == 3 else 0
     passes = _passes(job, candidate, layer, stage, gradients)
-    moments = [(activations, buffers + gathered) for activations, buffers in passes]
-    activations, buffers = max([*moments, (0, gradients.at_end)], key=sum)
-    training = Memory(weights, gradients.lasting, optimizer, activations, buffers, host)
+    moments = [
+        Memory(weights, held, optimizer, activations, buffers + gathered, host)
+        for held, activations, buffers in passes
+    ]
+    stepping = Memory(weights, gradients.lasting, optimizer, 0, gradients.at_end, host)
     starting = Memory(weights, 0, 0, 0, zero.start_up(job, candidate, stage), host)
-    return training if training.total >= starting.total else starting
+    return max(*moments, stepping, starting, key=lambda moment: moment.total)
 
 
 def _in_flight(job: Job, candidate: Candidate, stage: StageSizes) -> int:
@@ -70,8 +72,8 @@ def _offloaded_inputs(job: Job, candidate: Candidate, stage: StageSizes) -> floa
 
 def _passes(
     job: Job, candidate: Candidate, layer: LayerSizes, stage: StageSizes, gradients: zero.Gradients
-) -> list[tuple[float, float]]:
-    """The moments in a micro-batch that may be the peak, each as its activations and buffers."""
+) -> list[tuple[float, float, float]]:
+    """The moments in a micro-batch that may be the peak: gradients, activations and buffers."""
     spec, tokens = job.model.spec, job.rows(candidate)
     hidden = _hidden_states(job, candidate)
     by_block = {block: tokens * kept_by_block(job, candidate, block) for block in layer.kinds}
@@ -108,14 +110,16 @@ def _passes(
             passes.append(
                 (before + mlps * tile / tokens, in_mlp(job, candidate, block, tile) + between)
             )
-    if stage.last:
-        passes.append((kept, _loss(job, candidate, layer) + gradients.in_forward))
-        if layer.trains_head:
-            passes.append((kept, table + hidden + gradients.in_backward))
+    if stage.last and layer.trains_head:
+        passes.append((kept, table + hidden + gradients.in_backward))
     if stage.first and layer.trained_table:
         gradient = job.width * layer.trained_table * (not job.has_main_grad(candidate))
         passes.append((kept - kept / in_flight, gradient + backward))
-    return passes
+    moments = [(gradients.lasting, *moment) for moment in passes]
+    if stage.last:
+        loss = _loss(job, candidate, layer) + gradients.in_forward
+        moments.append((gradients.lasting - gradients.late, kept, loss))
+    return moments
 
 
 def _loss(job: Job, candidate: Candidate, layer: LayerSizes) -> float:

@@ -25,6 +25,8 @@ class Gradients(NamedTuple):
     in_forward: float = 0
     in_backward: float = 0
     at_end: float = 0
+    #: The part of `lasting` that only a backward pass allocates.
+    late: float = 0
 
 
 def optimizer_state(job: Job, candidate: Candidate, stage: StageSizes) -> float:
@@ -61,7 +63,9 @@ def gradients(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
 def _of_deepspeed(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
     layout, whole = candidate.layout, 4 * stage.trained
     if layout.zero == 0:
-        return Gradients(whole, at_end=4 * min(stage.trained, _MESSAGE) * (layout.data > 1))
+        message = 4 * min(stage.trained, _MESSAGE) * (layout.data > 1)
+        # Each step frees the gradients, so the forward pass of its only micro-batch has none.
+        return Gradients(whole, at_end=message, late=whole * (job.micro_batches(candidate) == 1))
     if job.has_main_grad(candidate):
         # NCCL reduce-scatters in place, and gloo works on a copy.
         return Gradients(whole, at_end=whole * (job.device == "cpu" and layout.data > 1))

@@ -185,12 +185,18 @@ def test_the_flags_that_are_listed_train(tiny, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "layout",
-    [{"zero": 0}, {"ranks": 2, "zero": 1}, {"ranks": 2, "pp": 2, "zero": 0}],
-    ids=["one-process", "zero1", "pp2"],
+    [
+        {"zero": 0},
+        # The logits make the peak, before there is any gradient.
+        {"zero": 0, "global_batch_size": 1, "checkpoint_activations": True, "seq_length": 1024},
+        {"ranks": 2, "zero": 1},
+        {"ranks": 2, "pp": 2, "zero": 0},
+    ],
+    ids=["one-process", "one-micro-batch", "zero1", "pp2"],
 )
 def test_the_estimate_is_near_the_tensors_of_a_real_run(tmp_path, layout):
     sizes = SIZES | {"vocab_size": 2048, "hidden_size": 96, "intermediate_size": 256}
-    planned, measured = compare(tmp_path, layout | {"seq_length": 256}, sizes)
+    planned, measured = compare(tmp_path, {"seq_length": 256} | layout, sizes)
     assert planned == pytest.approx(measured, rel=TOLERANCE)
 
 
