@@ -82,8 +82,8 @@ def pulse_train_side(case: Case, job: dict[str, Any], result: Result) -> None:
     """The trainer's own loop. Without `--save` it writes neither a checkpoint nor a model."""
     from pulse_train.launch.signals import StopMonitor
     from pulse_train.model.registry import spec_of
+    from pulse_train.trainer.kernel_report import own_kernels
     from pulse_train.training import loop
-    from pulse_train.training.kernel_report import own_kernels
     from pulse_train.training.train import train_as_rank
 
     class Observer(loop.Reporter):

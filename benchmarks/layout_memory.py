@@ -46,31 +46,31 @@ def as_rank(settings: dict[str, Any]) -> None:
     from pulse_train import TrainConfig, train
     from pulse_train.engine.internals import held_values
     from pulse_train.launch.environment import process_info
-    from pulse_train.training.trainer import Trainer
+    from pulse_train.run.run import Run
 
     found: dict[str, int] = {}
-    start, save = Trainer.start, Trainer.save
+    start, save = Run.start, Run.save
 
     def peak_since_last() -> int:
         peak = resident("VmHWM") - found["base"]
         Path("/proc/self/clear_refs").write_text("5")
         return peak
 
-    def watched_start(run: Trainer, model: Any, total: int) -> None:
+    def watched_start(run: Run, model: Any, total: int) -> None:
         start(run, model, total)
         found["load"] = peak_since_last()
         found["weights"] = sum(held_values(p)[0].nbytes for p in model.parameters())
 
-    def watched_save(run: Trainer) -> None:
+    def watched_save(run: Run) -> None:
         found["training"], found["held"] = peak_since_last(), resident("VmRSS") - found["base"]
         save(run)
 
-    def watched_init(run: Trainer, *arguments: Any, init: Any = Trainer.__init__) -> None:
+    def watched_init(run: Run, *arguments: Any, init: Any = Run.__init__) -> None:
         init(run, *arguments)
         found["base"] = resident("VmRSS")
         peak_since_last()
 
-    Trainer.__init__, Trainer.start, Trainer.save = watched_init, watched_start, watched_save
+    Run.__init__, Run.start, Run.save = watched_init, watched_start, watched_save
     train(TrainConfig(**settings))
     found["export"] = peak_since_last() - found.pop("held")
     Path(settings["save"], f"memory-{process_info().rank}.json").write_text(json.dumps(found))

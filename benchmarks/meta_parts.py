@@ -25,7 +25,7 @@ def todays(config: Any, shape: dict[str, Any], world: dict[str, Any], rows: list
     from pulse_train.model.transformer import Transformer
     from pulse_train.peft.lora import new_lora
     from pulse_train.peft.quantization import Quantization
-    from pulse_train.training.batch_builder import BatchBuilder
+    from pulse_train.trainer.batch_builder import BatchBuilder
 
     spec, layout = spec_of(shape, "the shape"), Layout(world["size"], zero=config.zero_stage)
     mesh = Mesh(_unconnected(World, world), layout, sequence_parallel=False)

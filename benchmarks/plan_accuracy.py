@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pulse_train.config.plan import PlanConfig
-from pulse_train.estimator.job import SWITCHES
-from pulse_train.estimator.search import estimates, job_of
+from pulse_train.planning.estimator.job import SWITCHES
+from pulse_train.planning.estimator.search import estimates, job_of
 from tests.support.dialogues import write_jsonl
 from tests.support.models import make_model
 from tests.support.ranks import on_ranks

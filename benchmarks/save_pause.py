@@ -23,8 +23,8 @@ from benchmarks.data_workloads import MODEL
 from pulse_train import TrainConfig, train
 from pulse_train.checkpoint.background import BackgroundWriter
 from pulse_train.checkpoint.snapshot import Snapshot
-from pulse_train.training.checkpoint_contents import CheckpointContents
-from pulse_train.training.trainer import Trainer
+from pulse_train.run.checkpoint_contents import CheckpointContents
+from pulse_train.run.run import Run
 from tests.support.dialogues import random_dialogues, write_jsonl
 from tests.support.runs import column
 
@@ -83,9 +83,9 @@ class Clock:
         self.parts = dict.fromkeys(PARTS, 0.0)
 
     def installed(self) -> ExitStack:
-        save, after_step, stack = Trainer.save, Trainer.after_step, ExitStack()
+        save, after_step, stack = Run.save, Run.after_step, ExitStack()
 
-        def timed_save(trainer: Trainer, background: bool = False) -> None:
+        def timed_save(trainer: Run, background: bool = False) -> None:
             if not background:
                 return save(trainer)
             self._in_pause = background = bool(trainer.progress.iteration // self._interval % 2)
@@ -102,12 +102,12 @@ class Clock:
             self.pauses[way].append(time.perf_counter() - started)
             self._in_pause = False
 
-        def timed_after_step(trainer: Trainer) -> None:
+        def timed_after_step(trainer: Run) -> None:
             started = time.perf_counter()
             after_step(trainer)
             self._between += time.perf_counter() - started
 
-        stack.enter_context(patch.multiple(Trainer, save=timed_save, after_step=timed_after_step))
+        stack.enter_context(patch.multiple(Run, save=timed_save, after_step=timed_after_step))
         for part, (owner, name) in PARTS.items():
             stack.enter_context(patch.object(owner, name, self._timed(part, getattr(owner, name))))
         return stack

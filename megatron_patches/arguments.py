@@ -11,8 +11,8 @@ from pulse_train.config.parsing import parse
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
 from pulse_train.launch.environment import process_info
-from pulse_train.training.schedule import fixed_length
-from pulse_train.training.setup import RunSetup
+from pulse_train.optim.schedule import fixed_length
+from pulse_train.trainer.setup import RunSetup
 
 #: Megatron's defaults for flags that have none here.
 _DEFAULTS = {"eval_iters": 100, "split": "969,30,1", "data_impl": "mmap", "num_workers": 0}

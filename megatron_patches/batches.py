@@ -18,8 +18,8 @@ from pulse_train.data.batching.micro_batcher import Load
 from pulse_train.errors import UserError
 from pulse_train.model.flops import training_flops
 from pulse_train.model.inputs import ModelInputs
-from pulse_train.training.expert_loads import ExpertLoads
-from pulse_train.training.global_batch import AUX_LOSS, GlobalBatch, MetricSums
+from pulse_train.trainer.expert_loads import ExpertLoads
+from pulse_train.trainer.global_batch import AUX_LOSS, GlobalBatch, MetricSums
 
 SPLITS = {"train": "do_train", "validation": "do_valid", "test": "do_test"}
 

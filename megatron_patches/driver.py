@@ -21,16 +21,16 @@ from megatron_patches.arguments import ScriptConfig, namespace_of, parse_flags, 
 from megatron_patches.batches import SPLITS, ScriptBatches
 from megatron_patches.model import LlamaModel, LlamaModelPipe
 from pulse_train.errors import UserError
-from pulse_train.estimator.sizes import parameter_count
 from pulse_train.launch.environment import starts_ranks
 from pulse_train.launch.failure import reporting_failures
 from pulse_train.launch.signals import StopMonitor
 from pulse_train.launch.spawn import run_ranks
-from pulse_train.training.compatibility import as_begun, compatibility_notes
+from pulse_train.optim.schedule import batch_sizes, schedule_notes
+from pulse_train.planning.estimator.sizes import parameter_count
+from pulse_train.run.compatibility import as_begun, compatibility_notes
+from pulse_train.run.run import Run, run_directory
+from pulse_train.trainer.setup import set_up
 from pulse_train.training.loop import train_loop
-from pulse_train.training.schedule import batch_sizes, schedule_notes
-from pulse_train.training.setup import set_up
-from pulse_train.training.trainer import Trainer, run_directory
 
 Function = Callable[..., Any]
 
@@ -108,7 +108,7 @@ def _train(
     setup, args = state.started().setup, state.get_args()
     mesh = setup.mesh
     with run_directory(setup) as path:
-        trainer = Trainer(setup, path, None, json.dumps(setup.config.data_path))
+        trainer = Run(setup, path, None, json.dumps(setup.config.data_path))
         mesh.world.print(parameter_count(setup.model_config))
         stage, stages = mesh.rank("pipeline"), mesh.size("pipeline")
         model = model_provider(pre_process=stage == 0, post_process=stage == stages - 1)
@@ -145,7 +145,7 @@ def _train(
         train_loop(trainer, batches, monitor)
 
 
-def _validation_samples(trainer: Trainer) -> int:
+def _validation_samples(trainer: Run) -> int:
     """The rows that validation has taken so far. For an earlier release's run, work them out."""
     progress, manifest = trainer.progress, trainer.resumed_manifest
     if progress.validation_samples is None:

@@ -13,7 +13,7 @@ from pulse_train.launch.environment import process_info
 
 if TYPE_CHECKING:
     from pulse_train.distributed.mesh import Mesh
-    from pulse_train.training.setup import RunSetup
+    from pulse_train.trainer.setup import RunSetup
 
 
 class ScriptTokenizer:

@@ -28,7 +28,7 @@ from pulse_train.errors import UserError
 from pulse_train.launch.environment import ProcessInfo
 from pulse_train.limits import read_bytes
 from pulse_train.printing import show, visible
-from pulse_train.training.newest_state import newest_model
+from pulse_train.run.newest_state import newest_model
 from pulse_train.weights.model_source import ModelSource
 
 

@@ -58,7 +58,7 @@ def doctor(config: DoctorConfig) -> None:
 
 def _check_shared_save(config: DoctorConfig, world: "World") -> Finding:
     """Check that all ranks share --save: rank 0 creates a file, and the others look for it."""
-    from pulse_train.training.run_lock import appears
+    from pulse_train.run.lock import appears
 
     if config.save is None or world.size == 1:
         return Finding("sharing", "skip", "needs --save and several ranks")

@@ -17,8 +17,8 @@ from pulse_train.config.tools import ExportConfig
 from pulse_train.errors import UserError
 from pulse_train.hub import ModelFolder
 from pulse_train.printing import show
+from pulse_train.run.newest_state import refuse_unfinished
 from pulse_train.run_record import has_finished, is_run
-from pulse_train.training.newest_state import refuse_unfinished
 from pulse_train.weights import adapter_folder
 from pulse_train.weights.folders import find_folders
 from pulse_train.weights.megatron_files import is_megatron

@@ -15,9 +15,9 @@ from pulse_train.config.init import InitConfig
 from pulse_train.config.options import explicit
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
+from pulse_train.planning.hardware import Hardware, Machine, this_machine
+from pulse_train.planning.recipe import Recipe, Setting, complete
 from pulse_train.printing import show
-from pulse_train.training.hardware import Hardware, Machine, this_machine
-from pulse_train.training.recipe import Recipe, Setting, complete
 
 _HEAD = """\
 # Written by `pulse-train init`. Each key is a flag of `pulse-train train --help`, and a flag on the

@@ -10,16 +10,16 @@ from pulse_train.config.plan import PlanConfig
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.data.tokenization.tokenizer import read_tokenizer
 from pulse_train.errors import UserError
-from pulse_train.estimator.data_sample import data_sample
-from pulse_train.estimator.job import OFFLOADS, Job
-from pulse_train.estimator.longest import SHORTEST, longest
-from pulse_train.estimator.ranking import fewest_recomputed, fits, leanest, ranked
-from pulse_train.estimator.search import Estimate, estimate_of, estimates, job_of
-from pulse_train.estimator.work import Workload, WorkOf, full_sequences
 from pulse_train.hub import open_folder, open_model
 from pulse_train.model.rope_scaling import flags_to_reach, rope_flags, with_rope_flags
+from pulse_train.optim.schedule import batch_sizes, sampled_steps
+from pulse_train.planning.estimator.data_sample import data_sample
+from pulse_train.planning.estimator.job import OFFLOADS, Job
+from pulse_train.planning.estimator.longest import SHORTEST, longest
+from pulse_train.planning.estimator.ranking import fewest_recomputed, fits, leanest, ranked
+from pulse_train.planning.estimator.search import Estimate, estimate_of, estimates, job_of
+from pulse_train.planning.estimator.work import Workload, WorkOf, full_sequences
 from pulse_train.printing import show
-from pulse_train.training.schedule import batch_sizes, sampled_steps
 
 
 def plan(config: PlanConfig) -> None:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from pulse_train.config.plan import PlanConfig
 from pulse_train.data.dataset.corpus import Corpus
-from pulse_train.estimator.data_sample import whole_lengths
-from pulse_train.estimator.job import Job
-from pulse_train.estimator.ranking import GIB, host_room, need, room
-from pulse_train.estimator.search import Estimate
-from pulse_train.estimator.sizes import parameter_count
 from pulse_train.model.config import DTYPES
+from pulse_train.planning.estimator.data_sample import whole_lengths
+from pulse_train.planning.estimator.job import Job
+from pulse_train.planning.estimator.ranking import GIB, host_room, need, room
+from pulse_train.planning.estimator.search import Estimate
+from pulse_train.planning.estimator.sizes import parameter_count
 
 _UNITS = {"GiB": GIB, "MiB": 1 << 20}
 

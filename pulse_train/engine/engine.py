@@ -15,10 +15,10 @@ from pulse_train.engine.expert_optimizer import ExpertOptimizer, experts_hidden,
 from pulse_train.engine.internals import deepspeed
 from pulse_train.engine.modules import ForwardStep, PipelineStage, PlainModule
 from pulse_train.engine.mpu import Mpu
-from pulse_train.engine.optimizer import MOMENTS, clip_gradients, make_optimizer
 from pulse_train.engine.sharded_step import ShardedStep
 from pulse_train.model.placement import TensorSlice, WeightSource, placement_of
 from pulse_train.model.recompute import RecomputedBlock
+from pulse_train.optim.adamw import MOMENTS, clip_gradients, make_optimizer
 
 #: Each trained weight has these fp32 tensors: its master copy and Adam's two moments.
 STATE_KINDS = ("weight", *MOMENTS)

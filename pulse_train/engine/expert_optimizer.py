@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from pulse_train.config.optimizer import OptimizerOptions
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.engine.internals import deepspeed
-from pulse_train.engine.optimizer import MOMENTS, clip_factor, make_optimizer, squared_norm
 from pulse_train.kernels.main_grad import main_grad_of, offer_main_grad
 from pulse_train.model.placement import placement_of
+from pulse_train.optim.adamw import MOMENTS, clip_factor, make_optimizer, squared_norm
 
 
 def is_divided(parameter: Tensor) -> bool:

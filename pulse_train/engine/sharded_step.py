@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.engine import internals
 from pulse_train.engine.internals import deepspeed
-from pulse_train.engine.optimizer import MOMENTS, clip_factor, squared_norm
 from pulse_train.kernels.choice import kernels_for
 from pulse_train.kernels.main_grad import offer_main_grad
 from pulse_train.kernels.reference import AdamStep
 from pulse_train.model.placement import placement_of
+from pulse_train.optim.adamw import MOMENTS, clip_factor, squared_norm
 
 
 class ShardedStep:

@@ -12,10 +12,10 @@ from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.runs import TrainConfig
 from pulse_train.reporting.console import Console
 from pulse_train.reporting.replies import SAMPLES, SampleReply
-from pulse_train.reporting.run_directory import RunDirectory, finite
 from pulse_train.reporting.trackers.plot import Plot
 from pulse_train.reporting.trackers.tracker import Tracker, chosen_services, open_service
 from pulse_train.results import Score
+from pulse_train.run.directory import RunDirectory, finite
 
 
 class NullReporter:

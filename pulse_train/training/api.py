@@ -118,7 +118,7 @@ def _train_on_new_ranks(
     try:
         return run_command("train", config, nproc, (loss, given), answer)
     except TrainingError as error:
-        from pulse_train.reporting.run_directory import record_failure
+        from pulse_train.run.directory import record_failure
 
         # If a rank was killed, none may have had the time to record that.
         record_failure(Path(str(config.save)).expanduser(), str(error), command_process())

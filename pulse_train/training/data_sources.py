@@ -6,7 +6,7 @@ from pulse_train.data.readers.in_memory import GivenData
 from pulse_train.data.readers.sources import AllSources, find_sources, with_given
 from pulse_train.distributed.world import World
 from pulse_train.errors import UserError
-from pulse_train.training.downloads import once_per_host
+from pulse_train.run.downloads import once_per_host
 
 
 def shared_sources(options: DataOptions, world: World, given: GivenData | None) -> AllSources:

@@ -13,8 +13,8 @@ from pulse_train.data.batching.micro_batcher import RankBatches
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.loading import Datasets
 from pulse_train.data.dataset.sampler import DataPosition, Step, StepSampler
-from pulse_train.training.batch_builder import BatchBuilder
-from pulse_train.training.global_batch import GlobalBatch
+from pulse_train.trainer.batch_builder import BatchBuilder
+from pulse_train.trainer.global_batch import GlobalBatch
 
 
 @dataclass

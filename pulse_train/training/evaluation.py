@@ -27,16 +27,16 @@ from pulse_train.losses.objectives import choose_loss
 from pulse_train.model.config import DTYPES
 from pulse_train.model.placement import WeightSource, placement_of
 from pulse_train.model.transformer import Transformer
+from pulse_train.planning.defaults import with_defaults
 from pulse_train.replies import LossFunction
 from pulse_train.results import Score
-from pulse_train.training.batch_builder import BatchBuilder
+from pulse_train.run.downloads import fetch_model
+from pulse_train.run.newest_state import newest_model
+from pulse_train.trainer.batch_builder import BatchBuilder
+from pulse_train.trainer.global_batch import score
+from pulse_train.trainer.reference import measure_missing, named_reference
 from pulse_train.training.data_sources import refuse_different_data, shared_sources
-from pulse_train.training.defaults import with_defaults
-from pulse_train.training.downloads import fetch_model
-from pulse_train.training.global_batch import score
-from pulse_train.training.newest_state import newest_model
 from pulse_train.training.record_losses import RecordLosses
-from pulse_train.training.reference import measure_missing, named_reference
 from pulse_train.weights.model_source import ModelSource
 from pulse_train.weights.reference import Reference
 

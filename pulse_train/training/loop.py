@@ -8,17 +8,17 @@ from typing import Any
 from pulse_train.distributed.device import peak_flops
 from pulse_train.errors import TrainingError
 from pulse_train.launch.signals import StopMonitor, StopReason
+from pulse_train.optim.schedule import learning_rate
 from pulse_train.reporting.reporter import NullReporter, Reporter
 from pulse_train.results import TrainResult
+from pulse_train.run.run import Run
+from pulse_train.trainer.global_batch import BatchSource, GlobalBatch, score
 from pulse_train.training.callbacks import Callbacks, Verdict
-from pulse_train.training.global_batch import BatchSource, GlobalBatch, score
 from pulse_train.training.sample_replies import SampleReplies
-from pulse_train.training.schedule import learning_rate
-from pulse_train.training.trainer import Trainer
 
 
 def train_loop(
-    trainer: Trainer,
+    trainer: Run,
     data: BatchSource,
     monitor: StopMonitor,
     callbacks: Callbacks | None = None,
@@ -83,14 +83,14 @@ def train_loop(
         return _finish(trainer, data, reporter, reason)
 
 
-def _early_end(trainer: Trainer, callbacks: Callbacks) -> str | None:
+def _early_end(trainer: Run, callbacks: Callbacks) -> str | None:
     """Why the run finishes before its last step, if it does."""
     if trainer.progress.out_of_patience(trainer.config.early_stopping_patience):
         return "EARLY_STOPPING"
     return "CALLBACK" if callbacks.verdict is Verdict.FINISH else None
 
 
-def _stop(trainer: Trainer, reporter: NullReporter, reason: str) -> TrainResult:
+def _stop(trainer: Run, reporter: NullReporter, reason: str) -> TrainResult:
     iteration = trainer.progress.iteration
     trainer.save()
     reporter.end("stopped", reason)
@@ -99,7 +99,7 @@ def _stop(trainer: Trainer, reporter: NullReporter, reason: str) -> TrainResult:
 
 
 def _finish(
-    trainer: Trainer, data: BatchSource, reporter: NullReporter, reason: str | None
+    trainer: Run, data: BatchSource, reporter: NullReporter, reason: str | None
 ) -> TrainResult:
     """Test and export the last weights, or the best."""
     iteration = trainer.load_final_weights()
@@ -115,7 +115,7 @@ def _finish(
 
 
 def _step(
-    trainer: Trainer, batch: GlobalBatch, total: int, monitor: StopMonitor
+    trainer: Run, batch: GlobalBatch, total: int, monitor: StopMonitor
 ) -> tuple[dict[str, Any], list[StopReason]]:
     """Take one step. Returns its metrics, and the reasons that any rank has to stop."""
     progress, scale = trainer.progress, trainer.engine.loss_scale
@@ -151,7 +151,7 @@ def _step(
     return metrics, [stop for stop in StopReason if totals.extra[stop]]
 
 
-def _speed(trainer: Trainer, batch: GlobalBatch, seconds: float) -> dict[str, float]:
+def _speed(trainer: Run, batch: GlobalBatch, seconds: float) -> dict[str, float]:
     """Return the speed metrics. `tflops` is for one rank, and does not count recomputation."""
     flops = batch.flops / seconds / trainer.world.size
     peak = peak_flops(trainer.world.device) if trainer.config.precision != "fp32" else None
@@ -160,7 +160,7 @@ def _speed(trainer: Trainer, batch: GlobalBatch, seconds: float) -> dict[str, fl
 
 
 def _evaluate(
-    trainer: Trainer, data: BatchSource, split: str, iteration: int, reporter: NullReporter
+    trainer: Run, data: BatchSource, split: str, iteration: int, reporter: NullReporter
 ) -> None:
     progress = trainer.progress
     if split == "validation" and progress.validated == iteration:

@@ -14,7 +14,7 @@ from pulse_train.data.templates.dialogue import reply_text
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.losses.base import Loss, TokenLoss
 from pulse_train.record_scores import Comparison, RecordChange, RecordScore
-from pulse_train.training.global_batch import GlobalBatch
+from pulse_train.trainer.global_batch import GlobalBatch
 
 #: A record's text shows this many of its supervised tokens.
 _SHOWN_TOKENS = 24

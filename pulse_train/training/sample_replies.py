@@ -20,9 +20,9 @@ from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.model.transformer import Transformer
 from pulse_train.reporting.replies import SampleReply, last_sampled
 from pulse_train.reporting.reporter import NullReporter
-from pulse_train.training.batch_builder import BatchBuilder
+from pulse_train.run.run import Run
+from pulse_train.trainer.batch_builder import BatchBuilder
 from pulse_train.training.sample_prompts import Prompt
-from pulse_train.training.trainer import Trainer
 
 
 class SampleReplies:
@@ -30,7 +30,7 @@ class SampleReplies:
         self,
         prompts: Sequence[Prompt],
         template: Template,
-        trainer: Trainer,
+        trainer: Run,
         model: Transformer,
         builder: BatchBuilder,
     ) -> None:

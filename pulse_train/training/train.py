@@ -15,25 +15,25 @@ from pulse_train.errors import UserError
 from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.losses.base import SideSums
 from pulse_train.losses.objectives import choose_loss
+from pulse_train.optim.schedule import batch_sizes, total_steps
+from pulse_train.planning.summary import print_summary
 from pulse_train.replies import LossFunction
-from pulse_train.reporting.run_directory import writing
 from pulse_train.results import TrainResult
-from pulse_train.training.batch_builder import BatchBuilder
+from pulse_train.run.compatibility import as_begun, compatibility_notes
+from pulse_train.run.directory import writing
+from pulse_train.run.run import Run, run_directory
+from pulse_train.run.template_date import template_date
+from pulse_train.trainer.batch_builder import BatchBuilder
+from pulse_train.trainer.reference import ReferencePass
+from pulse_train.trainer.release import closing_engine, free_memory
+from pulse_train.trainer.setup import RunSetup, set_up
 from pulse_train.training.callbacks import Callbacks
-from pulse_train.training.compatibility import as_begun, compatibility_notes
 from pulse_train.training.data_sources import refuse_different_data, shared_sources
 from pulse_train.training.dataset_batches import DatasetBatches
 from pulse_train.training.frozen_tokens import check_frozen_tokens
 from pulse_train.training.loop import train_loop
-from pulse_train.training.reference import ReferencePass
-from pulse_train.training.release import closing_engine, free_memory
 from pulse_train.training.sample_prompts import read_prompts
 from pulse_train.training.sample_replies import SampleReplies
-from pulse_train.training.schedule import batch_sizes, total_steps
-from pulse_train.training.setup import RunSetup, set_up
-from pulse_train.training.summary import print_summary
-from pulse_train.training.template_date import template_date
-from pulse_train.training.trainer import Trainer, run_directory
 
 
 def train_as_rank(
@@ -78,7 +78,7 @@ def _train(
     if data.train.weights:
         world.print(f"The weights are shares of the {data.train.weighed_by}.")
     prompts = read_prompts(config, data, world)
-    trainer = Trainer(setup, path, data.template, data.train.fingerprint, loss_function)
+    trainer = Run(setup, path, data.template, data.train.fingerprint, loss_function)
     trainer.directory.gpu_memory = setup.gpu_memory
     with world.together():
         resumes = trainer.resumed_manifest is not None
@@ -119,12 +119,12 @@ def _train(
     return _with_history(result, trainer)
 
 
-def _with_history(result: TrainResult, trainer: Trainer) -> TrainResult:
+def _with_history(result: TrainResult, trainer: Run) -> TrainResult:
     history = trainer.directory.history() if trainer.world.rank == 0 else []
     return replace(result, history=trainer.world.broadcast(history))
 
 
-def _stop_in_reference_pass(trainer: Trainer, stop: StopReason) -> TrainResult:
+def _stop_in_reference_pass(trainer: Run, stop: StopReason) -> TrainResult:
     world, iteration = trainer.world, trainer.progress.iteration
     with world.together():
         if world.rank == 0:

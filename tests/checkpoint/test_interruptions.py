@@ -91,7 +91,7 @@ def test_the_failing_ranks_traceback_is_the_only_one_shown(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
         "if os.environ.get('RANK') == '1':\n"
-        "    import pulse_train.training.schedule as schedule\n"
+        "    import pulse_train.optim.schedule as schedule\n"
         "    schedule.learning_rate = lambda options, step, total: 1e-3 / (2 - step)\n"
     )
     words = flags(tiny | {"save": tmp_path / "run", "nproc": 2})

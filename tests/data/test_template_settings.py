@@ -18,7 +18,7 @@ from pulse_train.data.templates.base import TRAINED
 from pulse_train.data.templates.choice import choose_template
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
 from pulse_train.errors import UserError
-from pulse_train.training import template_date
+from pulse_train.run import template_date
 from tests.compatibility.releases import RELEASES
 from tests.data.chat_styles import CHATML, LLAMA3, QWEN3, chat_tokenizer, published
 from tests.data.helpers import (

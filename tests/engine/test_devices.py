@@ -24,7 +24,7 @@ from pulse_train.model.registry import spec_of
 from pulse_train.model.transformer import Transformer
 from pulse_train.peft.lora import new_lora
 from pulse_train.peft.quantization import Quantization
-from pulse_train.training.batch_builder import BatchBuilder
+from pulse_train.trainer.batch_builder import BatchBuilder
 from tests.support.meta_gpu import META, WrongDevice, meta_gpu, meta_world
 from tests.support.models import FAMILIES, SIZES, random_samples
 

@@ -11,7 +11,7 @@ from pulse_train import TrainConfig, UserError
 from pulse_train.kernels import reference
 from pulse_train.kernels.segments import Segments
 from pulse_train.model.registry import spec_of
-from pulse_train.training.kernel_report import own_kernels
+from pulse_train.trainer.kernel_report import own_kernels
 from tests.gpu.device import DEVICE, REAL
 from tests.support.emulated_gpu import flash_backward, flash_forward
 from tests.support.models import SIZES

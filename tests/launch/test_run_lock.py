@@ -16,7 +16,7 @@ import pytest
 from pulse_train import UserError
 from pulse_train.config.parallel import ProcessOptions
 from pulse_train.distributed.world import join_world
-from pulse_train.training import run_lock
+from pulse_train.run import lock as run_lock
 from tests.launch.hosts import wait_for
 from tests.support.ranks import on_ranks
 

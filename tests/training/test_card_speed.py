@@ -9,8 +9,8 @@ from pulse_train import TrainConfig
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.registry import spec_of
 from pulse_train.peft.lora import new_lora
-from pulse_train.training.gpu_defaults import EarlierRun, decide
-from pulse_train.training.hardware import Gpu, hardware_of
+from pulse_train.planning.gpu_defaults import EarlierRun, decide
+from pulse_train.planning.hardware import Gpu, hardware_of
 
 H100 = "NVIDIA H100 80GB HBM3"
 LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8}

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from pulse_train import EvalConfig, TrainConfig, TrainingError, UserError, evaluate, train
 from pulse_train.cli import dispatch
 from pulse_train.config.parsing import parse, to_yaml
-from pulse_train.training.defaults import with_run_defaults
-from pulse_train.training.learning_rates import usual_rate
+from pulse_train.planning.defaults import with_run_defaults
+from pulse_train.planning.learning_rates import usual_rate
 from tests.losses.test_objectives import examples_of
 from tests.support.dialogues import write_jsonl
 from tests.support.hub_server import running_hub, use_hub

@@ -16,7 +16,7 @@ from pulse_train.config.data import DataOptions
 from pulse_train.config.parsing import parse
 from pulse_train.data.dataset.loading import load_data
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
-from tests.estimator.conftest import LLAMA_2_7B
+from tests.planning.estimator.conftest import LLAMA_2_7B
 from tests.support.dialogues import write_jsonl
 from tests.support.models import make_model
 from tests.support.runs import column, exported, flags
@@ -103,8 +103,8 @@ def judged(good, bad):
 def test_the_whole_file_decides_about_kto(tiny, monkeypatch, sampled):
     if sampled:
         # The sample of large data then ends long before the first bad reply.
-        monkeypatch.setattr("pulse_train.estimator.data_sample._READ", 10_000)
-        monkeypatch.setattr("pulse_train.estimator.data_sample._TOKENIZED", 5_000)
+        monkeypatch.setattr("pulse_train.planning.estimator.data_sample._READ", 10_000)
+        monkeypatch.setattr("pulse_train.planning.estimator.data_sample._TOKENIZED", 5_000)
     assert init(tiny, data_path=judged(1500, 500))["objective"] == "kto"
     assert "objective" not in init(tiny, data_path=judged(1500, 50), force=True)
 

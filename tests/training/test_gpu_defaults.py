@@ -15,15 +15,15 @@ from pulse_train.config.options import explicit
 from pulse_train.config.plan import PlanConfig
 from pulse_train.distributed.host_memory import host_memory
 from pulse_train.engine.user_config import adopt
-from pulse_train.estimator.search import estimates, job_of
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.registry import spec_of
-from pulse_train.training import hardware
-from pulse_train.training.gpu_defaults import EarlierRun, decide, fixed_by
-from pulse_train.training.hardware import Gpu, Hardware, hardware_of
-from pulse_train.training.setup import set_up
-from tests.estimator.conftest import LLAMA_2_7B
-from tests.estimator.test_plan import GIB, ONE_COPY
+from pulse_train.planning import hardware
+from pulse_train.planning.estimator.search import estimates, job_of
+from pulse_train.planning.gpu_defaults import EarlierRun, decide, fixed_by
+from pulse_train.planning.hardware import Gpu, Hardware, hardware_of
+from pulse_train.trainer.setup import set_up
+from tests.planning.estimator.conftest import LLAMA_2_7B
+from tests.planning.estimator.test_plan import GIB, ONE_COPY
 from tests.support.models import make_model
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, run, train_on_rank

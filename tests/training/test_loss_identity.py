@@ -6,7 +6,7 @@ import dill
 import pytest
 
 from pulse_train import TrainConfig, UserError, train
-from pulse_train.training.loss_identity import loss_fingerprint
+from pulse_train.run.loss_identity import loss_fingerprint
 from tests.support.ranks import on_ranks
 from tests.support.runs import column
 

@@ -6,7 +6,7 @@ import torch
 from transformers import get_scheduler
 
 from pulse_train import TrainConfig, UserError, train
-from pulse_train.training.schedule import batch_sizes, fixed_length, learning_rate
+from pulse_train.optim.schedule import batch_sizes, fixed_length, learning_rate
 from tests.support.runs import assert_same_run, column
 
 

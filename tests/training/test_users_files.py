@@ -11,7 +11,7 @@ from pulse_train import TrainConfig, TrainingError, UserError, train
 from pulse_train.checkpoint.manager import checkpoints_in
 from pulse_train.cli import dispatch
 from pulse_train.launch.environment import command_process
-from pulse_train.reporting.run_directory import record_failure
+from pulse_train.run.directory import record_failure
 from pulse_train.run_record import read_record
 from tests.support.dialogues import random_dialogues, write_jsonl
 from tests.support.models import make_model

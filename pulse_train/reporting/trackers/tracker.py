@@ -8,7 +8,7 @@ from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
 from pulse_train.reporting.replies import SampleReply
-from pulse_train.reporting.run_directory import RunDirectory
+from pulse_train.run.directory import RunDirectory
 
 
 class Tracker(Protocol):

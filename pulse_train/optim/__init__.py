@@ -1,0 +1,1 @@
+"""The update rule, its learning rate schedule, and gradient clipping."""

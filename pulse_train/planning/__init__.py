@@ -1,0 +1,1 @@
+"""Choosing a run's settings: the estimator, `init`'s rules, the defaults and the summary."""

@@ -1,0 +1,111 @@
+"""What usually makes a good run, and warnings about the settings that will waste one."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from pulse_train.config.runs import TrainConfig
+from pulse_train.data.dataset.account import account
+from pulse_train.data.dataset.corpus import Corpus
+from pulse_train.data.formats.extra_fields import PRE_ENCODED, TEXT
+from pulse_train.errors import UserError
+from pulse_train.model.config import ModelConfig
+from pulse_train.optim.schedule import fixed_length
+from pulse_train.planning.estimator.data_sample import whole_lengths
+from pulse_train.planning.learning_rates import usual_rate
+
+#: With fewer steps than this, Adam has hardly moved the weights when the rate has decayed.
+FEW_STEPS = 20
+#: A rate is far off if it is this many times the usual one, or this many times below it.
+_FAR_OFF = 8
+
+
+def is_running_text(corpus: Corpus) -> bool:
+    """Whether most records are documents, which lose little if they are split."""
+    shapes = account(corpus)["shapes"]
+    return 2 * (shapes.get(TEXT, 0) + shapes.get(PRE_ENCODED, 0)) > sum(shapes.values())
+
+
+def covering_length(corpus: Corpus, share: float) -> int:
+    """A round --seq-length that holds this share of the samples whole."""
+    length = int(np.quantile(whole_lengths(corpus), share, method="higher")) - 1
+    unit = max(1 << max(length.bit_length() - 3, 0), 32)
+    return max(math.ceil(length / unit), 1) * unit
+
+
+def refuse_one_sided_kto(config: TrainConfig, train: Corpus) -> None:
+    """KTO contrasts good replies with bad ones. Only a kind with the weight 0 may be absent."""
+    if config.objective != "kto" or not len(train):
+        return
+    are_bad = train[0].rejected
+    if any(train[number].rejected != are_bad for number in range(len(train))):
+        return
+    if are_bad and config.desirable_weight != 0:
+        raise UserError(
+            "--objective kto: all training replies are labelled as bad, so nothing would hold the "
+            "model's good replies up. Add good ones. To go on without, give --desirable-weight 0."
+        )
+    if not are_bad and config.undesirable_weight != 0:
+        raise UserError(
+            "--objective kto: all training replies are labelled as good. Add bad ones, or train on "
+            "these with --objective sft. To go on with KTO, give --undesirable-weight 0."
+        )
+
+
+def waste_warnings(
+    config: TrainConfig, model: ModelConfig, train: Corpus, steps: int, validates: bool
+) -> list[str]:
+    found = [*_few_steps(config, steps), *_far_off(config, model), *_cut_off(config, model, train)]
+    if not validates and config.eval_iters != 0:
+        found.append(
+            "There is no validation set, so nothing will show whether the model learns or only "
+            "memorizes. Add --split 95,5 or --valid-data-path."
+        )
+    return [f"WARNING: {warning}" for warning in found]
+
+
+def _few_steps(config: TrainConfig, steps: int) -> Iterator[str]:
+    if steps >= FEW_STEPS:
+        return
+    if fixed_length(config) == steps:
+        given = "iters" if config.train_iters else "samples" if config.train_samples else "tokens"
+        fix = f"Unless this is a trial, raise --train-{given}."
+    else:
+        batch = max(steps * config.global_batch_size // (3 * FEW_STEPS), 1)
+        fix = f"A step takes up to {config.global_batch_size} x {config.seq_length} tokens. Try "
+        if batch < config.global_batch_size:
+            fix += f"--global-batch-size {batch} and more --epochs, or `pulse-train init`."
+        else:
+            fix += "more --epochs, or a lower --seq-length if the samples are shorter."
+    yield f"The run has only {steps} step{'s' * (steps > 1)}, too few to learn much. {fix}"
+
+
+def _far_off(config: TrainConfig, model: ModelConfig) -> Iterator[str]:
+    usual = usual_rate(config, model.spec.hidden_size, model.lora)
+    method = "LoRA" if model.lora else "a new model" if config.from_scratch else "full tuning"
+    method += f" with --objective {config.objective}" * bool(config.judgements)
+    if config.peak_lr * _FAR_OFF < usual:
+        yield f"--lr {config.lr:g} is far too low for {method} to learn much. Try --lr {usual:g}."
+    elif config.peak_lr > usual * _FAR_OFF:
+        yield (
+            f"--lr {config.lr:g} is far above the usual rate for {method} at this model's size, "
+            f"and may ruin the model. Try --lr {usual:g}."
+        )
+
+
+def _cut_off(config: TrainConfig, model: ModelConfig, corpus: Corpus) -> Iterator[str]:
+    facts, samples = account(corpus), len(whole_lengths(corpus))
+    cut, split = (facts["overlong"].get(key, 0) for key in ("labels_cut", "split"))
+    if cut > facts["supervised_tokens"]:
+        share = cut / (cut + facts["supervised_tokens"])
+        problem = f"cuts off {share:.0%} of the labels"
+    elif 2 * split > samples and not is_running_text(corpus):
+        problem = f"splits {split / samples:.0%} of the samples, so replies lose their context"
+    else:
+        return
+    length = covering_length(corpus, 0.95)
+    fix = f"--seq-length {length}"
+    if length > (limit := model.spec.max_length):
+        fix += f" with --rope-scaling, since the model has {limit} positions"
+    yield f"--seq-length {config.seq_length} {problem}. Try {fix}."

@@ -1,0 +1,130 @@
+"""What a block keeps for the backward pass, and what that pass needs for a moment.
+
+Tokens are taken to spread evenly over the experts, so a rank receives as many as it sends.
+"""
+
+import torch
+
+from pulse_train.planning.estimator.blocks import (
+    AttentionSizes,
+    BlockSizes,
+    MlpSizes,
+    RecurrentSizes,
+)
+from pulse_train.planning.estimator.job import Candidate, Job
+
+#: The delta rule keeps one state for this many tokens.
+_CHUNK = 64
+
+
+def kept_by_block(job: Job, candidate: Candidate, block: BlockSizes) -> float:
+    """The bytes for each token."""
+    model, spec = job.model, job.model.spec
+    hidden = spec.hidden_size / candidate.token_shares
+    # Each norm's input, and that of the attention's projections.
+    inputs = block.norms * hidden + spec.hidden_size * block.trains_qkv
+    mask = 1 if job.device == "cuda" else job.width
+    dropout = mask * 2 * hidden * bool(model.hidden_dropout)
+    if model.lora and model.lora.dropout:
+        # Each adapter keeps a mask of one byte for each of its inputs.
+        dropout += block.adapter_inputs
+    if isinstance(block.attention, RecurrentSizes):
+        attention = _kept_by_recurrence(job, block.attention)
+    else:
+        attention = _kept_by_attention(job, block.attention, candidate.layout.context)
+    return job.width * inputs + attention + dropout + kept_by_mlps(job, block)
+
+
+def _kept_by_attention(job: Job, layer: AttentionSizes, context: int) -> float:
+    # q and the output, then k and v. The output is kept again after its all-to-all.
+    mixed = layer.exchanged(context)
+    values = 2 * mixed.query + 2 * mixed.kv + layer.query * (context > 1)
+    if layer.qk_norm:
+        values += layer.query + 2 * layer.kv
+    # The gate before and after its sigmoid, and the gated output.
+    values += 3 * layer.gate
+    log_sum_exp = 4 * mixed.heads
+    return job.width * values + log_sum_exp
+
+
+def _kept_by_recurrence(job: Job, layer: RecurrentSizes) -> float:
+    # q, k and v before and after the convolution. Then the result before and after its norm, the
+    # gate before and after its activation, and their product.
+    qkv_width = 4 if _has_c_recurrence(job) else job.width
+    return qkv_width * 2 * (2 * layer.key + layer.value) + job.width * 5 * layer.value
+
+
+def _has_c_recurrence(job: Job) -> bool:
+    """Whether the recurrent layers run on the kernels in C, which keep their inputs in fp32."""
+    return job.device == "cpu" and job.model.dtype != torch.float16
+
+
+def kept_by_mlps(job: Job, block: BlockSizes) -> float:
+    """The bytes for each token."""
+    hidden, total = job.model.spec.hidden_size, 0
+    for mlp in block.mlps:
+        inputs = hidden * mlp.trains_gate_up + mlp.width * mlp.trains_down
+        values = 2 * mlp.width + inputs
+        if mlp.experts:
+            # Each chosen expert's output too, and the router's input.
+            values = mlp.chosen * (values + hidden) + hidden * (not job.model.lora)
+        total += values
+    return job.width * total
+
+
+def in_mlp(job: Job, candidate: Candidate, block: BlockSizes, rows: int) -> float:
+    """The temporary bytes in the backward pass of a block's widest layer."""
+    return job.width * max(_in_mlp(job, candidate, mlp, rows) for mlp in block.mlps)
+
+
+def _in_mlp(job: Job, candidate: Candidate, mlp: MlpSizes, rows: int) -> float:
+    hidden, ranks = job.model.spec.hidden_size, candidate.layout.expert
+    flowing = mlp.chosen * 2 * mlp.width + 2 * hidden
+    if divided := mlp.experts and ranks > 1:
+        # An all-to-all holds the rows that leave and those that arrive.
+        flowing = max(flowing, mlp.chosen * 2 * hidden + 2 * hidden)
+    flowing *= rows
+    part = mlp.width * hidden
+    weight = 2 * part * (mlp.experts // ranks or 1)
+    if job.model.quantization:
+        # It is expanded whole. A CPU expands one part at a time, and copies it there.
+        return flowing + weight + part * (job.device == "cpu")
+    has_main_grad = divided or job.has_main_grad(candidate)
+    # The tiles' gradients are summed apart, for all three projections, before any is handed on.
+    gradients = weight * (1 if rows == job.rows(candidate) else 2.5)
+    return flowing + gradients * (not (job.model.lora or has_main_grad))
+
+
+def in_attention(job: Job, candidate: Candidate, block: BlockSizes) -> float:
+    """The temporary bytes for each token in the backward pass of the attention."""
+    layer, hidden = block.attention, job.model.spec.hidden_size
+    if isinstance(layer, RecurrentSizes):
+        return _in_recurrence(job, layer)
+    layer = layer.exchanged(candidate.layout.context)
+    qkv = layer.query + 2 * layer.kv
+    flowing = job.width * (hidden + layer.query + qkv)
+    if job.device == "cpu":
+        return flowing
+    # The flash kernel sums dq in fp32, and computes dk and dv for each query head.
+    scratch = (4 + 2 * job.width) * layer.query
+    # A prefix tree takes several calls: fp32 totals, and q, the output and its gradient gathered.
+    tree = 4 * qkv + 3 * job.width * layer.query
+    return flowing + scratch + tree * job.share_prefixes
+
+
+def _in_recurrence(job: Job, layer: RecurrentSizes) -> float:
+    """The delta rule runs again, in fp32. The factors are fitted to its measured peaks."""
+    values = 2 * (layer.key + layer.value + layer.state / _CHUNK)
+    if not _has_c_recurrence(job):
+        # The version in chunks, since a GPU's host may lack a faster one.
+        values += 2 * layer.key + 6 * layer.value + 12 * _CHUNK * layer.value_heads
+    return 4 * values
+
+
+def exchanged_heads(block: BlockSizes, context: int) -> int:
+    """The values for each row in the all-to-alls of one pass: q, k, v and the result."""
+    layer = block.attention
+    if isinstance(layer, RecurrentSizes):
+        return 2 * (layer.key + layer.value + layer.value_heads)
+    exchanged = layer.exchanged(context)
+    return 2 * (exchanged.query + exchanged.kv)

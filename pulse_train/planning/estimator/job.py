@@ -1,0 +1,152 @@
+"""The job to estimate, and a candidate way of running it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from pulse_train.config.options import flag
+from pulse_train.config.runs import TrainConfig
+from pulse_train.distributed.layout import Layout
+from pulse_train.model.config import ModelConfig
+from pulse_train.planning.estimator.sizes import ModelSizes, StageSizes
+
+OFFLOADS = ("offload_optimizer", "offload_param", "offload_activations")
+#: The flags that trade time for memory.
+SWITCHES = ("checkpoint_activations", "sequence_parallel", *OFFLOADS)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A layout, the flags that trade time for memory, and the size of a micro-batch."""
+
+    layout: Layout
+    checkpoint_activations: bool = False
+    sequence_parallel: bool = False
+    offload_optimizer: bool = False
+    offload_param: bool = False
+    offload_activations: bool = False
+    micro_batch_size: int = 1
+    #: With `checkpoint_activations`, only this many blocks of each stage are recomputed.
+    recompute_num_layers: int | None = None
+
+    @classmethod
+    def of(cls, config: TrainConfig, ranks: int) -> Self:
+        """How a run trains with `config`, in which every default has been filled in."""
+        sizes = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
+        further = config.expert_model_parallel_size, config.context_parallel_size
+        return cls(
+            Layout(ranks, *sizes, config.zero_stage or 0, *further),
+            config.recomputes,
+            config.sequence_parallel,
+            config.offload_optimizer,
+            config.offload_param,
+            config.offload_activations,
+            config.micro_batch_size,
+            config.recompute_num_layers,
+        )
+
+    def switches(self) -> list[str]:
+        return [name for name in SWITCHES if getattr(self, name)]
+
+    def options(self) -> dict[str, Any]:
+        """Return the fields of a config that are searched."""
+        return {
+            "tensor_model_parallel_size": self.layout.tensor,
+            "pipeline_model_parallel_size": self.layout.pipeline,
+            "expert_model_parallel_size": self.layout.expert,
+            "context_parallel_size": self.layout.context,
+            "zero_stage": self.layout.zero,
+            "micro_batch_size": self.micro_batch_size,
+        } | {name: getattr(self, name) for name in SWITCHES}
+
+    def flags(self) -> str:
+        switches = list(map(flag, self.switches()))
+        if self.recompute_num_layers:
+            switches[0] = f"--recompute-num-layers {self.recompute_num_layers}"
+        size = f"--micro-batch-size {self.micro_batch_size}"
+        return " ".join([self.layout.flags(), size, *switches])
+
+    @property
+    def token_shares(self) -> int:
+        """The number of tensor ranks that divide the hidden states between the split layers."""
+        return self.layout.tensor if self.sequence_parallel else 1
+
+    def recomputed(self, stage: StageSizes) -> int:
+        """The number of the stage's blocks that are computed twice."""
+        blocks = len(stage.blocks)
+        return min(self.recompute_num_layers or blocks, blocks) * self.checkpoint_activations
+
+    def offloaded(self, stage: StageSizes) -> int:
+        """The number of those whose input leaves the device."""
+        return self.recomputed(stage) * self.offload_activations
+
+
+@dataclass(frozen=True)
+class Job:
+    """The worst case: every pack is full, every token has a label, and sharing saves nothing."""
+
+    sizes: ModelSizes
+    device: str
+    seq_length: int
+    global_batch_size: int
+    share_prefixes: bool
+    #: As in the options: `pairs` or `labels` under a preference objective.
+    judgements: str | None
+    #: The tokens that a recomputed block's MLP takes at a time, or 0 for all.
+    tile_size: int
+
+    @classmethod
+    def of(cls, config: TrainConfig, model: ModelConfig, device: str) -> Self:
+        assert config.seq_length is not None
+        return cls(
+            ModelSizes(model),
+            device,
+            config.seq_length,
+            config.global_batch_size,
+            config.share_prefixes,
+            config.judgements,
+            config.tile_size_on(device),
+        )
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.sizes.model
+
+    @property
+    def width(self) -> int:
+        """The bytes of a weight or an activation."""
+        return self.model.dtype.itemsize
+
+    def micro_batches(self, candidate: Candidate) -> int:
+        return math.ceil(
+            self.global_batch_size / (candidate.layout.streams * candidate.micro_batch_size)
+        )
+
+    def tokens(self, candidate: Candidate) -> int:
+        """The most tokens in one micro-batch. A step is spread evenly over its micro-batches."""
+        packs = self.global_batch_size / (candidate.layout.streams * self.micro_batches(candidate))
+        # A pair is never split, and each of its sides may fill a sequence.
+        return max(math.ceil(packs), 1 + (self.judgements == "pairs")) * self.seq_length
+
+    def rows(self, candidate: Candidate) -> int:
+        """The tokens of that micro-batch on each of the context-parallel ranks."""
+        return math.ceil(self.tokens(candidate) / candidate.layout.context)
+
+    def tile(self, candidate: Candidate) -> int:
+        """The rows that a recomputed block's MLP takes at a time."""
+        rows, size = self.rows(candidate), self.tile_size * candidate.token_shares
+        return (
+            math.ceil(rows / math.ceil(rows / size))
+            if size and candidate.layout.expert == 1
+            else rows
+        )
+
+    def has_main_grad(self, candidate: Candidate) -> bool:
+        """Whether layers add their weight gradients straight into one whole fp32 buffer.
+
+        DeepSpeed's BF16_Optimizer keeps such a buffer, and runs for bf16 under plain ZeRO 1.
+        """
+        bf16 = self.model.dtype == torch.bfloat16
+        return bf16 and candidate.layout.zero == 1 and not candidate.offload_optimizer

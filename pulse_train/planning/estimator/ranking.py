@@ -1,0 +1,106 @@
+"""Which estimates fit, and the best of them. `plan` lists these, and `train` takes the first."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import replace
+
+from pulse_train.config.plan import PlanConfig
+from pulse_train.distributed.layout import Layout
+from pulse_train.planning.estimator.job import Candidate, Job
+from pulse_train.planning.estimator.search import Estimate, estimate_of
+from pulse_train.planning.estimator.work import WorkOf
+
+GIB = 1 << 30
+#: Tensors get this share of a GPU, less this much: the rest is for fragments, CUDA and NCCL.
+_USABLE, _RESERVED = 0.9, GIB
+#: What needs less memory is preferred if its step takes at most this many times as long.
+_NEAR_TIE = 1.02
+
+
+def room(config: PlanConfig) -> float:
+    """The bytes that a rank has for tensors."""
+    return max(_USABLE * config.gpu_memory * GIB - _RESERVED * (config.device == "cuda"), 0)
+
+
+def host_room(config: PlanConfig) -> float:
+    """The bytes that a rank may offload, beside the memory that its process takes anyway."""
+    if config.host_memory is None:
+        return math.inf
+    ranks = min(config.gpus, config.gpus_per_node)
+    return max(_USABLE * config.host_memory * GIB / ranks - _RESERVED, 0)
+
+
+def need(estimate: Estimate, config: PlanConfig) -> float:
+    """The bytes that must fit in the `room`. On a CPU, what is offloaded is in the same memory."""
+    return estimate.memory.total + estimate.memory.host * (config.device == "cpu")
+
+
+def fits(estimate: Estimate, config: PlanConfig) -> bool:
+    return need(estimate, config) <= room(config) and estimate.memory.host <= host_room(config)
+
+
+def ranked(estimates: list[Estimate], config: PlanConfig) -> list[Estimate]:
+    """List the estimates that fit with the least offload, fastest first."""
+    fitting = [estimate for estimate in estimates if fits(estimate, config)]
+    least = min(map(_offloads, fitting), default=None)
+    by_variant: dict[Candidate, list[Estimate]] = defaultdict(list)
+    for estimate in fitting:
+        if _offloads(estimate) == least:
+            by_variant[replace(estimate.candidate, micro_batch_size=1)].append(estimate)
+    best: list[Estimate] = []
+    contexts: dict[Layout, int] = {}
+    for estimate in sorted(map(_best_size, by_variant.values()), key=_preference):
+        # A larger context size is listed only where it gains something.
+        layout = estimate.candidate.layout
+        if layout.context <= contexts.get(others := replace(layout, context=1), layout.context):
+            contexts[others] = layout.context
+            best.append(estimate)
+    return best
+
+
+def leanest(estimates: list[Estimate], config: PlanConfig) -> Estimate:
+    """Find the estimate that is closest to fitting: first on the host, then on the device."""
+
+    def excess(estimate: Estimate) -> tuple[float, ...]:
+        beyond_host = max(estimate.memory.host - host_room(config), 0)
+        # Where the optimizer's step is the peak, many need the same. A small batch is safest.
+        ties = *_offloads(estimate), estimate.candidate.micro_batch_size, *_preference(estimate)
+        return beyond_host, need(estimate, config), *ties
+
+    return min(estimates, key=excess)
+
+
+def fewest_recomputed(
+    job: Job, every: Estimate, config: PlanConfig, work_of: WorkOf
+) -> Estimate | None:
+    """If `every` recomputes all blocks, the same with the fewest that fit, if that is faster."""
+    candidate, layout = every.candidate, every.candidate.layout
+    if not candidate.checkpoint_activations or candidate.recompute_num_layers:
+        return None
+    stages = job.sizes.stages(layout.tensor, layout.pipeline, layout.expert)
+    counts = range(1, max(len(stage.blocks) for stage in stages))
+
+    def with_only(count: int) -> Estimate:
+        return estimate_of(job, replace(candidate, recompute_num_layers=count), config, work_of)
+
+    first = bisect_left(counts, True, key=lambda count: fits(with_only(count), config))
+    fewest = with_only(counts[first]) if first < len(counts) else every
+    return fewest if _NEAR_TIE * fewest.seconds < every.seconds else None
+
+
+def _best_size(alike: list[Estimate]) -> Estimate:
+    limit = _NEAR_TIE * min(estimate.seconds for estimate in alike)
+    near = (estimate for estimate in alike if estimate.seconds <= limit)
+    return min(near, key=lambda estimate: estimate.candidate.micro_batch_size)
+
+
+def _preference(estimate: Estimate) -> tuple[float, ...]:
+    candidate, layout = estimate.candidate, estimate.candidate.layout
+    return estimate.seconds, len(candidate.switches()), layout.zero, layout.expert, layout.context
+
+
+def _offloads(estimate: Estimate) -> tuple[int, bool]:
+    """Activations travel beside the computation, and so are the first to go."""
+    candidate = estimate.candidate
+    return candidate.offload_optimizer + candidate.offload_param, candidate.offload_activations

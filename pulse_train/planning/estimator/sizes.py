@@ -1,0 +1,141 @@
+"""What each pipeline stage holds, counted on the real model, built without memory."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from pulse_train.data.batching.micro_batcher import FlopCounts
+from pulse_train.distributed.tensor_parallel import TensorParallel
+from pulse_train.model.config import ModelConfig
+from pulse_train.model.flops import training_flops
+from pulse_train.model.placement import placement_of
+from pulse_train.model.roles import ParameterRole
+from pulse_train.model.tensors import tensor_specs
+from pulse_train.model.transformer import Transformer, blocks_by_stage
+from pulse_train.planning.estimator.blocks import BlockSizes, block_sizes
+
+
+class StageSizes(NamedTuple):
+    """The sizes on a stage's first tensor-parallel rank, which has the most, before ZeRO."""
+
+    number: int
+    first: bool
+    last: bool
+    #: Its blocks, in order.
+    blocks: tuple[BlockSizes, ...]
+    #: Each kind of block, and how many the stage has of it.
+    kinds: tuple[tuple[BlockSizes, int], ...]
+    #: The bytes of all weights, and of the largest tensor among them.
+    weights: int
+    largest_weight: int
+    #: The bytes of the largest block's weights, before any experts are divided.
+    largest_block: int
+    #: The number of weights that DeepSpeed trains, and of those in its largest tensor.
+    trained: int
+    largest_trained: int
+    #: Under expert parallelism, the trained weights of the rank's experts. They are not in
+    #: `trained`, because they have an optimizer of their own.
+    trained_experts: int
+    #: The bytes of each tensor, and the number of weights in each trained one.
+    weight_sizes: tuple[int, ...]
+    trained_sizes: tuple[int, ...]
+    #: The values for each token beside the hidden state, before the blocks and after them.
+    carried: tuple[int, int]
+
+    def kinds_after(self, first: int) -> Iterable[tuple[BlockSizes, int]]:
+        """As `kinds`, without the `first` blocks."""
+        return Counter(self.blocks[first:]).items() if first else self.kinds
+
+
+class ModelSizes:
+    """A model's sizes under each split. Every one is counted once, when it is first needed."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self.model = model
+        #: By the tensor-parallel size.
+        self.layers = cache(lambda tensor: LayerSizes(model, tensor))
+        #: By the tensor, pipeline and expert sizes.
+        self.stages = cache(lambda tensor, *others: self.layers(tensor).stages(*others))
+
+    @cached_property
+    def training_flops(self) -> FlopCounts:
+        return training_flops(self.model)
+
+    @cached_property
+    def pair_flops(self) -> dict[int | None, float]:
+        """The forward FLOPs for a pair of query and key, summed over the layers of each window."""
+        spec, flops = self.model.spec, dict[int | None, float]()
+        for layer, window in enumerate(spec.windows or [None] * spec.num_layers):
+            flops[window] = flops.get(window, 0) + spec.attention_flops(layer).pair
+        return flops
+
+
+def parameter_count(model: ModelConfig) -> str:
+    sizes = [(math.prod(each.shape), each.trained) for each in tensor_specs(model).values()]
+    trained = sum(size for size, trains in sizes if trains)
+    return f"parameters: {trained:,} trainable of {sum(size for size, _ in sizes):,}"
+
+
+class LayerSizes:
+    """One tensor-parallel rank's share of all layers. Raises `UserError` for a split that fails."""
+
+    def __init__(self, model: ModelConfig, tensor: int) -> None:
+        model = replace(model, tp=TensorParallel(0, tensor), device=torch.device("meta"))
+        self._model, layers = model, Transformer(model).layers
+        self._parameters = [list(layer.parameters()) for layer in layers]
+        self._blocks = [block_sizes(model, block) for block in layers[1:-1]]
+        #: The different blocks of the whole model.
+        self.kinds = list(dict.fromkeys(self._blocks))
+        #: The elements of the largest block's weights. A quantized weight counts its bytes.
+        self.block_elements = max(sum(map(torch.numel, each)) for each in self._parameters[1:-1])
+        self.vocabulary = len(model.tp.share(model.spec.vocab_size))
+        self.trains_head = layers[-1].get_parameter("weight").requires_grad
+        #: The number of weights in the embedding's largest trained table.
+        self.trained_table = max(
+            each.numel() * each.requires_grad
+            for each in self._parameters[0]
+            if placement_of(each).role in (ParameterRole.EMBEDDING, ParameterRole.LAYER_EMBEDDING)
+        )
+
+    def stages(self, count: int, expert: int) -> list[StageSizes]:
+        """Of stages that are alike, list only the first, which holds the most micro-batches.
+
+        `expert` ranks divide each stack of experts evenly, so the model is not built again.
+        """
+        stages: dict[object, StageSizes] = {}
+        for number, blocks in enumerate(blocks_by_stage(self._model.spec, count)):
+            first, last = number == 0, number == count - 1
+            own = tuple(self._blocks[blocks.start : blocks.stop])
+            carried = self._carried(blocks.start), self._carried(blocks.stop)
+            if (key := (first, last, own, carried)) in stages:
+                continue
+            layers = self._parameters[blocks.start + 1 - first : blocks.stop + 1 + last]
+            # A tied embedding is one tensor in two layers.
+            held = {id(parameter): parameter for layer in layers for parameter in layer}.values()
+            divided = {id(each) for each in held if expert > 1 and _in_experts(each)}
+            sizes = tuple(each.nbytes // (expert if id(each) in divided else 1) for each in held)
+            training = [each for each in held if each.requires_grad]
+            trained = tuple(each.numel() for each in training if id(each) not in divided)
+            experts = sum(each.numel() for each in training if id(each) in divided) // expert
+            block = max(
+                (sum(each.nbytes for each in self._parameters[n + 1]) for n in blocks), default=0
+            )
+            counts = (sum(sizes), max(sizes), block, sum(trained), max(trained, default=0), experts)
+            kinds = tuple(Counter(own).items())
+            stages[key] = StageSizes(
+                number, first, last, own, kinds, *counts, sizes, trained, carried
+            )
+        return list(stages.values())
+
+    def _carried(self, layer: int) -> int:
+        return sum(self._model.spec.carried(self._model, layer).values())
+
+
+def _in_experts(parameter: nn.Parameter) -> bool:
+    return "expert" in placement_of(parameter).shards

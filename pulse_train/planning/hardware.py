@@ -1,0 +1,81 @@
+"""The GPUs and the hosts of a run."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from pulse_train.config.plan import PlanConfig
+from pulse_train.distributed.cards import card_named
+from pulse_train.distributed.device import has_bf16
+from pulse_train.distributed.host_memory import host_memory
+from pulse_train.planning.estimator.ranking import GIB
+
+#: The share of its peak that a GPU is taken to sustain in training.
+_SUSTAINED = 0.5
+
+
+class Gpu(NamedTuple):
+    """One rank's GPU and its host. The sizes are totals in bytes, whatever is in use just now."""
+
+    uuid: str
+    memory: int
+    host: str
+    host_memory: int
+    #: As the driver gives it, such as "NVIDIA H100 80GB HBM3".
+    name: str = ""
+
+
+class Hardware(NamedTuple):
+    """The cluster in terms of the flags of `plan`. Sizes are in GiB."""
+
+    gpus: int
+    gpu_memory: float
+    gpus_per_node: int = 8
+    host_memory: float | None = None
+    #: In half precision.
+    gpu_tflops: float = PlanConfig.gpu_tflops
+    node_bandwidth: float = PlanConfig.node_bandwidth
+
+
+class Machine(NamedTuple):
+    """On a CPU, each of the hardware's GPUs stands for a process."""
+
+    hardware: Hardware
+    device: Literal["cuda", "cpu"]
+    bf16: bool
+
+
+def this_machine(processes: int | None) -> Machine:
+    """By default, with a process for each GPU, or else with one."""
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if gpus := list(filter(None, map(gpu_of, devices[:processes]))):
+        return Machine(hardware_of(gpus), "cuda", has_bf16(devices[0]))
+    count = processes or 1
+    return Machine(Hardware(count, host_memory() / count / GIB, count), "cpu", bf16=False)
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda":
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    host = os.uname().nodename
+    return Gpu(str(properties.uuid), properties.total_memory, host, host_memory(), properties.name)
+
+
+def hardware_of(ranks: Sequence[Gpu]) -> Hardware:
+    """Take the least memory and speed of any rank. Ranks divide a GPU or host that they share."""
+    on_gpu = Counter((gpu.host, gpu.uuid) for gpu in ranks)
+    on_host = Counter(gpu.host for gpu in ranks)
+    memory = min(gpu.memory / on_gpu[gpu.host, gpu.uuid] for gpu in ranks)
+    ram = min(gpu.host_memory / on_host[gpu.host] for gpu in ranks)
+    per_host = max(on_host.values())
+    hardware = Hardware(len(ranks), memory / GIB, per_host, ram * per_host / GIB)
+    cards = [(card, gpu) for gpu in ranks if (card := card_named(gpu.name))]
+    if len(cards) < len(ranks):
+        return hardware
+    peak = min(card.tflops / on_gpu[gpu.host, gpu.uuid] for card, gpu in cards)
+    bandwidth = min(card.bandwidth for card, _ in cards)
+    return hardware._replace(gpu_tflops=_SUSTAINED * peak, node_bandwidth=bandwidth)

@@ -1,0 +1,99 @@
+"""The summary that a run prints before its first step, and the warnings that go with it."""
+
+import sys
+from collections.abc import Iterator
+from itertools import pairwise
+
+from pulse_train.config.runs import TrainConfig
+from pulse_train.data.dataset.account import left_out_warning
+from pulse_train.data.dataset.loading import Datasets
+from pulse_train.data.dataset.sampler import StepSampler
+from pulse_train.distributed.host_memory import host_memory
+from pulse_train.launch.environment import process_info
+from pulse_train.optim.schedule import learning_rate, schedule_notes, warmup_outlasts
+from pulse_train.planning.advice import refuse_one_sided_kto, waste_warnings
+from pulse_train.planning.estimator.job import Candidate, Job
+from pulse_train.planning.estimator.memory import Memory, peak_memory
+from pulse_train.planning.estimator.process import (
+    ProcessMemory,
+    process_memory,
+    saves_in_background,
+    tensors_with_data,
+)
+from pulse_train.planning.estimator.ranking import GIB
+from pulse_train.planning.estimator.sizes import parameter_count
+from pulse_train.trainer.setup import RunSetup
+
+
+def print_summary(
+    setup: RunSetup, data: Datasets, sampler: StepSampler, steps: int, taken: int
+) -> None:
+    """The run has `steps` steps in all, and has `taken` some before. Rank 0 does all the work."""
+    config, world = setup.config, setup.mesh.world
+    if world.rank:
+        return
+    if not taken:
+        refuse_one_sided_kto(config, data.train)
+    model = setup.model_source.model_config(
+        dtype=setup.model_config.dtype, hidden_dropout=config.hidden_dropout
+    )
+    device = "cuda" if setup.gpu_memory else world.device.type
+    job, candidate = Job.of(config, model, device), Candidate.of(config, world.size)
+    if device == "cpu":
+        tensors = tensors_with_data(job, candidate, sampler, setup.model_config.noisy)
+    else:
+        tensors = peak_memory(job, candidate)
+    copies, local_ranks = saves_in_background(config, taken, steps), process_info().local_world
+    process = process_memory(job, candidate, tensors, copies, local_ranks)
+    available = setup.gpu_memory * GIB or host_memory() / local_ranks
+    lines = [
+        *_length(setup, sampler, steps),
+        parameter_count(model),
+        *(schedule_notes(config, steps) or [_rates(config, steps)]),
+        f"estimated memory of a rank: {_sizes(device, tensors, process, available)}",
+    ]
+    world.print("The run:", *(f"  {line}" for line in lines))
+    warnings = left_out_warning(data.corpora().values())
+    warnings += filter(None, [warmup_outlasts(config, steps)])
+    # A run that has begun is bound to its data and its batch size.
+    if steps and not taken:
+        warnings += waste_warnings(config, model, data.train, steps, bool(data.valid))
+    # On GPUs, the choice of the layout has given this warning.
+    if device == "cpu" and process.needed > available:
+        warnings.append(
+            "WARNING: This run may not fit in memory. Try --checkpoint-activations, --lora-rank 16 "
+            "or a smaller --seq-length: `pulse-train plan --device cpu` lists what fits."
+        )
+    world.print(*warnings, file=sys.stderr)
+
+
+def _length(setup: RunSetup, sampler: StepSampler, steps: int) -> Iterator[str]:
+    config, corpus, passes = setup.config, sampler.corpus, sampler.passes(steps)
+    yield (
+        f"steps: {steps:,}, of up to {config.global_batch_size} x {config.seq_length} tokens; "
+        f"packing efficiency: {sampler.packing_efficiency():.1%}"
+    )
+    sources = list(zip(passes.values(), pairwise(corpus.bounds), strict=True))
+    tokens, labels = (
+        sum(times * int(counts[start:stop].sum()) for times, (start, stop) in sources)
+        for counts in (corpus.lengths, corpus.labels)
+    )
+    each = ", ".join(f"{name} {times:.2f}" for name, times in passes.items())
+    yield f"tokens: about {tokens:,.0f}, of which {labels:,.0f} supervised; passes: {each}"
+
+
+def _rates(config: TrainConfig, steps: int) -> str:
+    first, last = (learning_rate(config, step, steps) for step in (1, steps or 1))
+    peak = last if warmup_outlasts(config, steps) else config.peak_lr
+    return f"learning rate: {first:.3g} at first, {peak:.3g} at the peak, {last:.3g} at the end"
+
+
+def _sizes(device: str, tensors: Memory, process: ProcessMemory, available: float) -> str:
+    if device == "cpu":
+        sizes = f"{process.peak / GIB:.1f} of {available / GIB:.1f} GiB"
+    else:
+        sizes = f"{tensors.total / GIB:.1f} of {available / GIB:.1f} GiB"
+        sizes += f", and {process.peak / GIB:.1f} GiB on the host"
+    if process.save_copy >= 0.05 * GIB:
+        sizes += f", with {process.save_copy / GIB:.1f} GiB for saves in the background"
+    return sizes

@@ -1,0 +1,1 @@
+"""`Trainer`, and the way from examples to forward steps."""
