@@ -1,14 +1,17 @@
-"""Finding the files of a model, a tokenizer or an adapter: in a folder or on the hub."""
+"""Finds the files of a model, a tokenizer or an adapter, in a folder or on the Hugging Face hub.
 
+A hub id is resolved to one commit, and only its small files are downloaded. The weights follow when
+they are first read, through `ModelFolder.fetch`. huggingface_hub does the downloading and the
+caching. This module chooses the files, and turns the library's errors into advice.
+"""
+
+import glob
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from pulse_train.errors import UserError, did_you_mean
 from pulse_train.limits import MAX_MODEL_JSON_BYTES, load_json
@@ -20,12 +23,12 @@ _SMALL_FILES = (
     "additional_chat_templates/*.jinja",
 )
 #: A model, an adapter or a tokenizer has at least one of these.
-_LANDMARKS = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
+_CONFIG_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\w[\w./+-]*))?")
 
 
 class ModelFolder(NamedTuple):
-    """A name that has been resolved. Pass this on, so that all files come from one commit."""
+    """The local folder of a path or a hub id. Pass it on, so that all files are of one commit."""
 
     #: As the user gave it, and the flag that gave it.
     name: str
@@ -52,13 +55,15 @@ class ModelFolder(NamedTuple):
     def optional_json(self, file: str) -> dict[str, Any]:
         return read_json(self.path / file) if self.has(file) else {}
 
-    def fetch(self, *patterns: str) -> None:
+    def fetch(self, *files: str) -> None:
         """Download large files into `path`. The hub is not asked about those that are there."""
-        if missing := [file for file in _matching(self.listed, patterns) if not self.has(file)]:
-            try:
-                _download(self.name, self.commit, missing, sys.stderr.isatty())
-            except Exception as error:  # The hub's client has no common base class for failures.
-                raise UserError(f"{self.flag} {self.name}{_explained(error, self.name)}") from None
+        missing = [file for file in files if file in self.listed and not self.has(file)]
+        if not missing:
+            return
+        try:
+            _download(self.name, self.commit, missing, progress_bar=sys.stderr.isatty())
+        except Exception as error:  # The hub's client has no common base class for failures.
+            raise UserError(f"{self.flag} {self.name}{_advice(error, self.name)}") from None
 
 
 def open_folder(
@@ -82,7 +87,8 @@ def open_folder(
         return ModelFolder(name, flag, path)
     if path.exists():
         raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
-    if not (match := _HUB_ID.fullmatch(name)):
+    match = _HUB_ID.fullmatch(name)
+    if not match:
         raise UserError(f"{flag} {name}: no such folder.")
     if match["revision"] and revision not in (None, match["revision"]):
         raise UserError(f"--revision {revision} contradicts {flag} {name}. Give only one revision.")
@@ -110,7 +116,7 @@ def open_model(
 
 
 def refuse_revision(run: Path, revision: str | None) -> None:
-    """A run has no revisions. Its own config may name that of its base, which is no error."""
+    """Refuse `--revision` for a run directory, unless it is the revision of the run's own base."""
     record = intact_record(run) or {"starts": []}
     asked = (name for start in record["starts"] for name in start.get("hub_commits", {}))
     if revision and revision not in {name.partition("@")[2] for name in asked}:
@@ -127,46 +133,52 @@ def export_hint(run: str) -> str:
 def _snapshot(
     name: str, flag: str, revision: str, patterns: Sequence[str]
 ) -> tuple[Path, frozenset[str]]:
-    """Return the folder in the cache, and the names of the files that the hub has."""
-    from huggingface_hub import errors, try_to_load_from_cache
+    """Return the revision's folder in the cache, and the names of the files that the hub has."""
+    from huggingface_hub import HfApi, errors
 
     listed = None
     try:
-        commit, listed = _list_files(name, revision)
-        if not (files := _matching(listed, patterns)):
+        info = HfApi().model_info(name, revision=revision, timeout=20)
+        listed = frozenset(file.rfilename for file in info.siblings or ())
+        files = _matching(listed, patterns)
+        if not files:
             raise FileNotFoundError("it has no config and no tokenizer")
-        first, *_ = _download(name, commit, files)
-        if revision != commit:
-            # Only a download by the branch's name tells the cache, for offline use, its commit.
-            _download(name, revision, files[:1])
-        return first.parents[files[0].count("/")], listed
+        return _download(name, revision, files), listed
     except Exception as error:
-        place = f"{flag} {name}" + (f" at revision {revision}" if revision != "main" else "")
-        found = (try_to_load_from_cache(name, file, revision=revision) for file in _LANDMARKS)
-        cached = next((Path(file).parent for file in found if isinstance(file, str)), None)
-        # After a download that broke off, a missing file could not be told from an absent one.
-        if cached is None or (listed is not None and not isinstance(error, errors.GatedRepoError)):
-            raise UserError(place + _explained(error, name) + _similar_folder(name)) from None
+        place = f"{flag} {name}"
+        if revision != "main":
+            place += f" at revision {revision}"
+        cached = _cached_folder(name, revision)
+        # After a download that broke off, the cache lacks files that the model has.
+        broke_off = listed is not None and not isinstance(error, errors.GatedRepoError)
+        if cached is None or broke_off:
+            raise UserError(place + _advice(error, name) + _similar_folder(name)) from None
         if not isinstance(error, errors.OfflineModeIsEnabled):
-            warning = f"WARNING: {place}: the hub did not give it ({_cause(error)}). Using the "
-            show(f"{warning}cached copy. HF_HUB_OFFLINE=1 does so at once.", file=sys.stderr)
+            show(
+                f"WARNING: {place}: the hub did not give it ({_cause(error)}). Using the cached "
+                "copy. HF_HUB_OFFLINE=1 does so at once.",
+                file=sys.stderr,
+            )
         return cached, frozenset()
 
 
-def _list_files(name: str, revision: str) -> tuple[str, frozenset[str]]:
-    """Ask for a revision's commit and files. The client's `model_info` would try only once."""
-    from huggingface_hub import constants
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+def _cached_folder(name: str, revision: str) -> Path | None:
+    """The revision's folder in the cache, if it has one.
 
-    url = f"{constants.ENDPOINT}/api/models/{name}/revision/{quote(revision, safe='')}"
-    response = http_backoff("GET", url, headers=build_hf_headers(), max_retries=3, timeout=20)
-    hf_raise_for_status(response)
-    answer = response.json()
-    return answer["sha"], frozenset(file["rfilename"] for file in answer["siblings"])
+    `snapshot_download` would refuse a folder that transformers has filled, because that lacks
+    small files which only we ask for.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in _CONFIG_FILES:
+        found = try_to_load_from_cache(name, file, revision=revision)
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
 
 
 def _matching(files: Collection[str], patterns: Sequence[str]) -> list[str]:
-    """As in a shell, a `*` does not reach into a subfolder."""
+    """The `files` that match a pattern. As in a shell, a `*` does not reach into a subfolder."""
     return [
         file
         for file in sorted(files)
@@ -176,34 +188,34 @@ def _matching(files: Collection[str], patterns: Sequence[str]) -> list[str]:
 
 def _download(
     name: str, revision: str | None, files: Iterable[str], progress_bar: bool = False
-) -> list[Path]:
-    """The client tries each file several times, and goes on where a transfer broke off."""
-    from huggingface_hub import hf_hub_download
+) -> Path:
+    """Download `files` into the cache, and return the folder of their commit."""
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
+    exact_names = [glob.escape(file) for file in files]
     try:
         if not progress_bar:
             disable_progress_bars()
-        with ThreadPoolExecutor(8) as threads:
-            paths = threads.map(partial(hf_hub_download, name, revision=revision), files)
-            return [Path(str(path)) for path in paths]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=exact_names))
     finally:
         if not progress_bar:
             enable_progress_bars()
 
 
 def _similar_folder(name: str) -> str:
-    """`runs/trian` looks like a name on the hub."""
+    """Suggest a local folder, since a typo such as `runs/trian` looks like a hub id."""
     parent = Path(name).parent
     return did_you_mean(name, map(str, parent.glob("*/"))) if parent != Path() else ""
 
 
-def _explained(error: Exception, name: str) -> str:
-    """The end of a sentence that begins with the flag and its value: the cause and the remedy."""
+def _advice(error: Exception, name: str) -> str:
+    """The cause and the remedy of a hub error, as the end of a sentence about `--flag NAME`."""
     from huggingface_hub import constants, errors
 
-    page, log_in = f"{constants.ENDPOINT}/{name}", "log in with `hf auth login` or set HF_TOKEN"
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    page = f"{constants.ENDPOINT}/{name}"
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    status = _http_status(error)
     if isinstance(error, errors.GatedRepoError) and status == 403:
         return (
             f" is gated, and your account has no access to it. Ask for access at {page}, and wait "
@@ -224,12 +236,17 @@ def _explained(error: Exception, name: str) -> str:
             "Unset HF_HUB_OFFLINE to download it, or set HF_HOME to the cache that has it."
         )
     remedy = "Check the name, the network and the room on the disk."
-    if 403 in (status, getattr(getattr(error.__cause__, "response", None), "status_code", None)):
+    if 403 in (status, _http_status(error.__cause__)):
         remedy = "Your token is not allowed to read it. Change its permissions, or use another."
     elif status == 401:
         remedy = f"Your token is not valid: {log_in}."
     cause = _cause(error)
     return f" is not a folder, and the Hugging Face hub did not give it ({cause}). {remedy}"
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None)
 
 
 def _cause(error: BaseException) -> str:

@@ -1,6 +1,5 @@
 """The weights in a Hugging Face model folder, checked against the model's config."""
 
-import glob
 from pathlib import Path
 
 import torch
@@ -93,5 +92,5 @@ def fetch_weights(folder: ModelFolder) -> tuple[list[Path], dict[str, Path]]:
     if not (isinstance(index, dict) and all(isinstance(file, str) for file in index.values())):
         raise UserError(f"{folder.path / chosen} needs a weight_map from tensors to file names.")
     shards = sorted(set(index.values()))
-    folder.fetch(*map(glob.escape, shards))
+    folder.fetch(*shards)
     return [folder.path / s for s in shards], {key: folder.path / s for key, s in index.items()}
