@@ -1,6 +1,5 @@
 """Files and folders that appear whole or not at all: written under another name, then renamed."""
 
-import itertools
 import os
 import secrets
 import sys
@@ -10,7 +9,7 @@ from pulse_train.printing import show
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = False) -> None:
-    """Several processes may write the same `path` at once. The last one wins."""
+    """Replace `path` with `content` in one step. If several processes do so, the last one wins."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         draft.write_bytes(content)
@@ -30,8 +29,12 @@ def publish(draft: Path, final: Path, durable: bool = True) -> None:
 
 def keep_as_orig(path: Path, folder: Path) -> None:
     """Move a user's file out of our way, to a free name in `folder`, and tell the user."""
-    names = (folder / f"{path.name}.orig{number or ''}" for number in itertools.count())
-    kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+    kept = folder / f"{path.name}.orig"
+    number = 0
+    while os.path.lexists(kept):
+        number += 1
+        kept = folder / f"{path.name}.orig{number}"
+    path.rename(kept)
     show(f"The earlier {path.name} is kept as {kept}", file=sys.stderr)
 
 

@@ -6,8 +6,6 @@ The limits on data are in `data/readers/records.py`. docs/training.md states the
 import json
 import os
 import re
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +36,12 @@ def read_bytes(path: str | Path, limit: int = MAX_CONFIG_BYTES) -> bytes:
         # The size spares reading a large file. A pipe has none, so reading is limited too.
         if os.fstat(file.fileno()).st_size > limit:
             raise too_large(path, limit)
-        content = b"".join(islice(iter(partial(file.read, _BLOCK), b""), limit // _BLOCK + 1))
-    if len(content) > limit:
-        raise too_large(path, limit)
-    return content
+        content = bytearray()
+        for block in iter(lambda: file.read(_BLOCK), b""):
+            content += block
+            if len(content) > limit:
+                raise too_large(path, limit)
+    return bytes(content)
 
 
 def too_large(place: str | Path, limit: int) -> UserError:
@@ -84,7 +84,7 @@ def has_too_many_values(text: str, limit: int = MAX_JSON_VALUES) -> bool:
 
 
 def _punctuation(text: str) -> int:
-    """Each key or value but the outermost follows one of these marks."""
+    """Count the marks that come before a key or a value, which is about the number of those."""
     return sum(text.count(mark) for mark in ",:[{")
 
 
@@ -110,11 +110,14 @@ def check_template(jinja: str, place: str) -> None:
     if len(jinja.encode(errors="replace")) > MAX_TEMPLATE_BYTES:
         raise too_large(place, MAX_TEMPLATE_BYTES)
     blocks: list[str] = []
-    brackets, starts_tag = 0, False
+    brackets = 0
+    starts_tag = False
     try:
         for _, kind, text in jinja2.Environment().lex(jinja):
-            if kind == "operator":
-                brackets += (text in "([{") - (text in ")]}")
+            if kind == "operator" and text in "([{":
+                brackets += 1
+            elif kind == "operator" and text in ")]}":
+                brackets -= 1
             if kind == "name" and starts_tag:
                 if text in ("if", "for", "macro", "call", "filter", "with", "block"):
                     blocks.append(text)

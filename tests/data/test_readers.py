@@ -57,7 +57,6 @@ SAVED = {
     "upper case": LINES.replace('"prompt"', '"PROMPT"'),
     "a number": LINES.replace('"42"', "42"),
     "utf-16": LINES.encode("utf-16"),
-    "utf-16 without bom": LINES.encode("utf-16-be"),
     "utf-32": LINES.encode("utf-32"),
     "array": json.dumps(ROWS),
     "indented array": json.dumps(ROWS, indent=2),
@@ -101,27 +100,16 @@ def test_a_file_gives_the_clean_result_however_it_is_saved_and_named(
     assert samples_of(data.train) == clean
 
 
-@pytest.mark.parametrize("name", ["d.jsonl.zst", "d"])
-def test_zstd_may_start_with_a_skippable_frame_as_pzstd_writes_it(load, tmp_path, clean, name):
-    frame = zstd(LINES)
-    path = save(tmp_path / name, struct.pack("<III", 0x184D2A50, 4, len(frame)) + frame)
-    assert samples_of(load(path).train) == clean
-
-
-@pytest.mark.parametrize(
-    ("text", "saved_as", "named"),
-    [
-        ("BZh is how bzip2 starts", "utf-8", "utf-8"),
-        ("\0 starts this text", "utf-8", "utf-8"),
-        ("北京 is a city", "utf-16-le", "utf-8"),
-        ("北京 is a city", "utf-16-be", "utf-8"),
-        ("Zürich is a city", "utf-16-le", "cp1252"),
-    ],
-)
-def test_a_misleading_start_or_name_does_not_decide(
+@pytest.mark.parametrize("saved_as", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("named", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["Zürich is a city", "一 is one"])
+def test_wide_text_without_a_byte_order_mark_is_refused_until_its_encoding_is_named(
     load, tmp_path, tokenizer, text, saved_as, named
 ):
-    corpus = load(save(tmp_path / "d.zst", text.encode(saved_as)), data_encoding=named).train
+    path = save(tmp_path / "d.txt", text.encode(saved_as))
+    with pytest.raises(UserError, match=f"d.txt is not {named} text.*--data-encoding"):
+        load(path, data_encoding=named)
+    corpus = load(path, data_encoding=saved_as).train
     assert text_of(corpus[0].ids.tolist(), tokenizer) == f"{text}</s>"
 
 
@@ -172,6 +160,7 @@ def test_plain_text_is_a_sample_for_each_line_or_each_file(load, tmp_path, token
         "Well, answer\nNo, never",
         "Contents\nOne\nTwo",
         "a b\0\nc d",
+        "\0 starts this text",
     ],
 )
 def test_prose_is_not_taken_for_a_table_or_for_binary(load, tmp_path, tokenizer, content):
@@ -272,7 +261,7 @@ def test_another_encoding_is_named_and_then_read(load, tmp_path, tokenizer):
     ("saved_as", "named"),
     [("utf-8-sig", "cp1252"), ("utf-16", "cp1252"), ("utf-16-le",) * 2, ("utf-16-be",) * 2],
 )
-def test_a_byte_order_mark_beats_the_named_encoding_which_beats_a_guess(
+def test_a_byte_order_mark_decides_and_otherwise_the_named_encoding(
     load, tmp_path, tokenizer, saved_as, named
 ):
     # The first character is U+4E00, whose zero byte suggests the wrong byte order.
@@ -325,10 +314,11 @@ REFUSED = {
     "very deep": ('{"x":' * 100_000, "limit of 64 levels"),
     "very deep array": ("[" * 100_000, "limit of 64 levels"),
     "spreadsheet": (b"PK\x03\x04abc", "save it as CSV"),
+    "pzstd": (struct.pack("<III", 0x184D2A50, 4, len(zstd(LINES))) + zstd(LINES), "by pzstd"),
     "lfs": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "ids without an index": (np.arange(1, 3000, 7, dtype="<u2").tobytes(), "is binary"),
-    "wide ids without an index": (np.arange(99, 3000, 7, dtype="<i4").tobytes(), "is binary"),
-    "binary": (bytes(range(1, 256)) + bytes(40), "is binary"),
+    "ids without an index": (np.arange(1, 3000, 7, dtype="<u2").tobytes(), "not utf-8 text.* binary"),
+    "wide ids without an index": (np.arange(99, 3000, 7, dtype="<i4").tobytes(), "not utf-8 text.* binary"),
+    "binary": (bytes(range(1, 256)) + bytes(40), "not utf-8 text.* binary"),
 }
 
 

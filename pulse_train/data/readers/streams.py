@@ -1,8 +1,11 @@
-"""Opens a file as text: xopen decompresses it, and `json.detect_encoding` names its encoding."""
+"""Opens a data file as text, within the limits on line length and on decompression.
+
+xopen recognizes the compression from the content. The encoding is that of the byte-order mark, or
+else `--data-encoding`. Nothing is guessed: a file that is not text in that encoding is refused.
+"""
 
 import io
 import json
-import os
 import re
 from collections.abc import Iterator
 from typing import IO, Any
@@ -13,7 +16,11 @@ from pulse_train.data.readers import records
 from pulse_train.errors import UserError
 
 _CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
+#: What `json.detect_encoding` answers for a byte-order mark. Its other answers are guesses.
+_ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+#: The first bytes of files that are given by mistake, and what to tell the user about each.
 _NOT_DATA = {
+    b"P*M\x18": "compressed by pzstd. Unpack it, or compress it again with zstd",
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or text",
     b"%PDF-": "a PDF. Extract its text",
@@ -30,24 +37,25 @@ def open_text(raw: io.FileIO, name: str, encoding: str) -> IO[str]:
     for magic, what in _NOT_DATA.items():
         if head.startswith(magic):
             raise UserError(f"{name} is {what}.")
-    detected = json.detect_encoding(head)
-    # That looks at four bytes, and so misses UTF-16 that starts with a non-Latin character.
-    choices = encoding, detected, "utf-16-le", "utf-16-be"
-    plausible = (each for each in choices if _is_text(head, each, is_guess=each != encoding))
-    chosen = detected if detected in ("utf-8-sig", "utf-16", "utf-32") else next(plausible, None)
-    if chosen is None:
+    marked = json.detect_encoding(head)
+    if marked in _ENCODINGS_WITH_BOM:
+        encoding = marked
+    elif _is_binary(head, encoding):
         raise UserError(
-            f"{name} is binary, and not Parquet, Arrow or a .bin file with its .idx. "
-            "If it is an archive, unpack it. If it is text, name its --data-encoding."
+            f"{name} is not {encoding} text. If it is text, name its encoding, as in "
+            "--data-encoding utf-16-le. If it is binary, it must be Parquet, Arrow or a .bin file "
+            "with its .idx. Unpack an archive."
         )
-    return io.TextIOWrapper(_limited(raw, name), chosen, errors="surrogateescape")
+    _refuse_early_expansion(raw, name)
+    unpacked = io.BufferedReader(_LimitedDecompressor(raw, name))
+    return io.TextIOWrapper(unpacked, encoding, errors="surrogateescape")
 
 
 def lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
     """Yield each line with its number. A line is never read beyond the size limit of a record."""
-    number, last_filled, limit = 0, 0, records.MAX_CHARACTERS
-    while line := text.readline(limit + 2):
-        number += 1
+    limit = records.MAX_CHARACTERS
+    last_filled = 0
+    for number, line in enumerate(iter(lambda: text.readline(limit + 2), ""), 1):
         if len(line) > limit + 1:
             raise records.too_large(name, number)
         if not line.isspace():
@@ -61,7 +69,7 @@ def lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
         yield number, line.removeprefix("\ufeff")
 
 
-class _Unpacking(io.RawIOBase):
+class _LimitedDecompressor(io.RawIOBase):
     """The decompressed bytes of a file, up to the limit on how far it may expand."""
 
     def __init__(self, raw: io.FileIO, name: str) -> None:
@@ -84,9 +92,9 @@ class _Unpacking(io.RawIOBase):
         return len(data)
 
 
-def _limited(raw: io.FileIO, name: str) -> IO[bytes]:
-    """Decompress `raw`. If its start already passes the limit, refuse it before any record."""
-    trial = _Unpacking(raw, name)
+def _refuse_early_expansion(raw: io.FileIO, name: str) -> None:
+    """Decompress the start of `raw`, so that a file past the limit is refused before any work."""
+    trial = _LimitedDecompressor(raw, name)
     try:
         while raw.tell() * records.MAX_EXPANSION < records.MAX_UNPACKED_BYTES:
             if not trial.read(1 << 18):
@@ -95,25 +103,16 @@ def _limited(raw: io.FileIO, name: str) -> IO[bytes]:
         raise
     except Exception:
         pass  # Damage is reported when the reader gets there, with its line.
-    return io.BufferedReader(_Unpacking(raw, name))
 
 
 def _decompress(raw: io.FileIO) -> IO[bytes]:
     raw.seek(0)
     # xopen trusts a file's suffix. This file object has no name, so xopen looks at the content.
     unnamed = open(raw.fileno(), "rb", closefd=False)  # noqa: SIM115
-    magic = os.pread(raw.fileno(), 10, 0)
-    # It would take any text that starts with "BZh" for bzip2, and pzstd's output for text.
-    if magic.startswith(b"BZh") and magic[4:] != b"1AY&SY":
-        return unnamed
-    return xopen(unnamed, "rb", threads=0, format="zst" if magic[1:4] == b"\x2a\x4d\x18" else None)
+    return xopen(unnamed, "rb", threads=0)
 
 
-def _is_text(head: bytes, encoding: str, is_guess: bool) -> bool:
+def _is_binary(head: bytes, encoding: str) -> bool:
+    """Whether `head` has NULs, and more control characters than the odd one that a text has."""
     text = head.decode(encoding, "replace")
-    controls = len(_CONTROL.findall(text))
-    if is_guess:
-        # Token ids also decode as UTF-16 or UTF-32. Records differ in that they have much ASCII.
-        return not controls and len(text.encode("ascii", "ignore")) > len(text) / 5
-    # Fixed-width exports leave a few NULs in a text.
-    return "\0" not in text or controls <= 1 + len(head) / 100
+    return "\0" in text and len(_CONTROL.findall(text)) > 1 + len(head) / 100
