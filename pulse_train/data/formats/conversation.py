@@ -27,14 +27,15 @@ def unread_note(plural: str, key: str) -> str:
 
 
 class Role(Enum):
-    """Who speaks a turn. The values are the speakers of the speaker-tagged format."""
+    """The kind of a turn. The values are the speakers of the speaker-tagged format."""
 
     USER = "from user"
-    HELPER = "to user"
-    RECORD = "to note"
-    COMMAND = "to terminal"
-    TERMINAL = "from terminal"
-    #: A system message after the first turn. That format has no speaker for it.
+    ASSISTANT = "to user"
+    REASONING = "to note"
+    TOOL_CALL = "to terminal"
+    #: The result of a tool call.
+    TOOL = "from terminal"
+    #: A system message after the first turn. The speaker-tagged format has no speaker for it.
     SYSTEM = "system"
 
     # Enum's own hash is written in Python, and every turn is looked up by its role.
@@ -42,7 +43,7 @@ class Role(Enum):
 
 
 #: The roles in which the model speaks.
-MODEL_ROLES = (Role.HELPER, Role.RECORD, Role.COMMAND)
+MODEL_ROLES = (Role.ASSISTANT, Role.REASONING, Role.TOOL_CALL)
 
 
 @dataclass(slots=True)

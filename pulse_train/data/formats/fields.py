@@ -13,10 +13,10 @@ from pulse_train.errors import UserError, did_you_mean
 _ROLES = {
     Role.SYSTEM: ("system", "developer"),
     Role.USER: ("user", "human", "prompter"),
-    Role.HELPER: ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "helper"),
-    Role.RECORD: ("reasoning", "record"),
-    Role.COMMAND: ("function_call", "tool_call", "command"),
-    Role.TERMINAL: (
+    Role.ASSISTANT: ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "helper"),
+    Role.REASONING: ("reasoning", "record"),
+    Role.TOOL_CALL: ("function_call", "tool_call", "command"),
+    Role.TOOL: (
         *("tool", "observation", "function", "tool_response"),
         *("ipython", "environment", "terminal"),
     ),

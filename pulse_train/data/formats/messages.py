@@ -94,11 +94,11 @@ def read_turns(value: Any, what: str, fields: FieldReader) -> list[Turn]:
 
 def continues_message(turns: list[Turn], role: Role, trained: bool) -> bool:
     """Whether a new turn in `role` belongs to the same message as the last of `turns`."""
-    if not turns or role is Role.RECORD or turns[-1].trained != trained:
+    if not turns or role is Role.REASONING or turns[-1].trained != trained:
         return False
-    if role is Role.COMMAND:
+    if role is Role.TOOL_CALL:
         return turns[-1].role in MODEL_ROLES
-    return role is Role.HELPER and turns[-1].role is Role.RECORD
+    return role is Role.ASSISTANT and turns[-1].role is Role.REASONING
 
 
 def _add_message(turns: list[Turn], message: dict[str, Any], fields: FieldReader) -> None:
@@ -109,7 +109,7 @@ def _add_message(turns: list[Turn], message: dict[str, Any], fields: FieldReader
         message = message | {"parts": None}
     role = fields.role(fields.text(speaker, "the role"))
     native_role = speaker if speaker in NATIVE_ROLES and role not in MODEL_ROLES else None
-    if len(message) == 2 and type(value) is str and role is not Role.COMMAND and not native_role:
+    if len(message) == 2 and type(value) is str and role is not Role.TOOL_CALL and not native_role:
         # Most messages are just a speaker and a text.
         trained = role in MODEL_ROLES
         text = fields.text(value, "the content")
@@ -145,7 +145,7 @@ def _add_message(turns: list[Turn], message: dict[str, Any], fields: FieldReader
     if fields.trains_all and role not in MODEL_ROLES and new[0].weight != 1:
         fields.notes[f"{LEFT_OUT}weights of messages in which the model does not speak"] += 1
     # An assistant message that starts with its own calls or reasoning starts a new message.
-    if role is not Role.HELPER or new[0].role is role:
+    if role is not Role.ASSISTANT or new[0].role is role:
         new[0].same_message = continues_message(turns, role, trained)
     turns += new
 
@@ -165,7 +165,7 @@ def _add_with_responses(turns: list[Turn], message: dict[str, Any], fields: Fiel
         text = text if isinstance(text, str) else to_json(text, "a tool's result")
         details = {"name": fields.text(each["name"], "name")} if each.get("name") else None
         native = NativeForm(tool_response=each)
-        turns.append(Turn(Role.TERMINAL, text, False, False, details, native=native))
+        turns.append(Turn(Role.TOOL, text, False, False, details, native=native))
     if first_of(rest, _CONTENT):
         _add_message(turns, rest, fields)
 
@@ -175,19 +175,19 @@ def _turns_of(
 ) -> list[Turn]:
     """Return one message's turns in OpenAI's order: results, reasoning, text, and then calls."""
     text, reasoning, calls = content.text, content.reasoning, content.calls
-    if content.results and role not in (Role.USER, Role.TERMINAL):
+    if content.results and role not in (Role.USER, Role.TOOL):
         raise BadRecord("bad_field", "only the user or a tool can have a tool's result")
-    if role is Role.COMMAND and (parsed_calls := parse_calls(text)):
+    if role is Role.TOOL_CALL and (parsed_calls := parse_calls(text)):
         calls, text = parsed_calls + calls, ""
-    elif (calls or reasoning) and role is not Role.HELPER:
+    elif (calls or reasoning) and role is not Role.ASSISTANT:
         raise BadRecord("bad_field", "only the assistant can have reasoning or tool calls")
-    new = [Turn(Role.RECORD, reasoning, trained)] if reasoning else []
+    new = [Turn(Role.REASONING, reasoning, trained)] if reasoning else []
     if text or not (calls or reasoning or content.results):
         new.append(Turn(role, text, trained, bool(new), details or None))
     for call in calls:
         command = call_text(call)
         id = {"id": fields.text(call["id"], "id")} if call.get("id") is not None else None
-        new.append(Turn(Role.COMMAND, command, trained, bool(new), id))
+        new.append(Turn(Role.TOOL_CALL, command, trained, bool(new), id))
     return content.results + new
 
 

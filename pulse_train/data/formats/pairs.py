@@ -162,7 +162,7 @@ class PairReader:
         for key in given[1:]:
             fields.count_unread("pairs", key)
         turns = self._turns(record, given[0], Role.USER, fields) if given else []
-        if turns and turns[-1].role is Role.HELPER and not turns[-1].text:
+        if turns and turns[-1].role is Role.ASSISTANT and not turns[-1].text:
             turns.pop()
         return read_history(record, fields) + turns
 
@@ -170,7 +170,7 @@ class PairReader:
         """A reply may look like messages, as when the user has asked for JSON. It stays text."""
 
         def read(as_text: bool) -> list[list[Turn]]:
-            return [self._turns(record, k, Role.HELPER, fields, as_text) for k in self._sides]
+            return [self._turns(record, k, Role.ASSISTANT, fields, as_text) for k in self._sides]
 
         spelt = [_spells_messages(record[key]) for key in self._sides]
         prompts = [record[key] for key in _prompt_fields(record)]
@@ -212,7 +212,7 @@ class PairReader:
         if limit is not None and (kept := self._tokenizer.shorten(text, limit)) != text:
             fields.notes[f"{key} fields cut to {limit} tokens"] += 1
             text = kept
-        return [Turn(role, text, role is Role.HELPER)]
+        return [Turn(role, text, role is Role.ASSISTANT)]
 
 
 def _check_has_no_other_prompt(record: dict[str, Any], sides: tuple[str, str]) -> None:
@@ -241,7 +241,7 @@ def _check_is_one_reply(key: str, side: list[Turn]) -> None:
             messages.append(set())
         messages[-1].add(turn.role)
     repeats = sum(
-        Role.COMMAND in first & second or (Role.HELPER in first and _is_answer(first | second))
+        Role.TOOL_CALL in first & second or (Role.ASSISTANT in first and _is_answer(first | second))
         for first, second in pairwise(messages)
     )
     if repeats:
@@ -249,7 +249,7 @@ def _check_is_one_reply(key: str, side: list[Turn]) -> None:
 
 
 def _is_answer(roles: set[Role]) -> bool:
-    return roles <= {Role.HELPER, Role.RECORD}
+    return roles <= {Role.ASSISTANT, Role.REASONING}
 
 
 def _several_replies(key: str, count: int) -> BadRecord:

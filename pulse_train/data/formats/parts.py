@@ -43,7 +43,7 @@ class MessageContent:
 
 
 def read_content(content: Any, role: Role, fields: FieldReader) -> MessageContent:
-    if role in (Role.TERMINAL, Role.COMMAND) and isinstance(content, dict | list):
+    if role in (Role.TOOL, Role.TOOL_CALL) and isinstance(content, dict | list):
         if isinstance(content, list) and any(map(is_media_part, content)):
             raise BadRecord(HAS_MEDIA, "a tool's result is an image, a sound or a video")
         if not (isinstance(content, list) and content and all(map(_is_tool_part, content))):
@@ -194,7 +194,7 @@ def _add_result(
     text: str, details: dict[str, Any], found: MessageContent, fields: FieldReader
 ) -> None:
     details = {key: fields.text(value, key) for key, value in _without_nulls(details).items()}
-    found.results.append(Turn(Role.TERMINAL, text, False, False, details))
+    found.results.append(Turn(Role.TOOL, text, False, False, details))
 
 
 _READERS: dict[str, Callable[[dict[str, Any], MessageContent, FieldReader], None]] = {

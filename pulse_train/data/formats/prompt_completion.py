@@ -42,7 +42,9 @@ class PromptCompletionReader:
         elif json_keys:
             fields.notes[f"{json_keys[0]} fields that look like messages, read as text"] += 1
         context = self._turns(record, self._first, Role.USER, options.max_context_length, fields)
-        target = self._turns(record, self._second, Role.HELPER, options.max_target_length, fields)
+        target = self._turns(
+            record, self._second, Role.ASSISTANT, options.max_target_length, fields
+        )
         if options.parse_special_tokens and self._is_rendered(record):
             whole = "".join(turn.text for turn in context + target)
             prompt = "" if options.train_on == "all" else context[0].text
@@ -67,11 +69,11 @@ class PromptCompletionReader:
         if limit is not None and (kept := self._tokenizer.shorten(text, limit)) != text:
             fields.notes[f"{key} fields cut to {limit} tokens"] += 1
             text = kept
-        return [Turn(role, text, role is Role.HELPER)]
+        return [Turn(role, text, role is Role.ASSISTANT)]
 
 
 def _exchange(question: str, answer: str) -> list[Turn]:
-    return [Turn(Role.USER, question, False), Turn(Role.HELPER, answer, True)]
+    return [Turn(Role.USER, question, False), Turn(Role.ASSISTANT, answer, True)]
 
 
 def read_history(record: dict[str, Any], fields: FieldReader) -> list[Turn]:

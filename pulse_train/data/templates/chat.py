@@ -163,7 +163,7 @@ class ChatTemplate(Template):
 
 
 def _without_think_tags(turn: Turn) -> str:
-    block = split_think_block(turn.text) if turn.role is Role.HELPER else None
+    block = split_think_block(turn.text) if turn.role is Role.ASSISTANT else None
     return "\n".join(block) if block else turn.text
 
 

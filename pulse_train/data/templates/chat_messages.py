@@ -12,7 +12,7 @@ from pulse_train.data.templates.reasoning import THINK, THINK_END, set_reasoning
 from pulse_train.data.templates.rendering import Message, Renderer
 
 CALLS_AS_TEXT_NOTE = "commands written as replies, as the template has no place for them"
-_ROLES = {Role.SYSTEM: "system", Role.USER: "user", Role.TERMINAL: "tool"}
+_ROLES = {Role.SYSTEM: "system", Role.USER: "user", Role.TOOL: "tool"}
 
 
 @dataclass
@@ -62,7 +62,7 @@ def role_name(turn: Turn, behavior: TemplateBehavior) -> str:
     native = turn.native and turn.native.role
     if native == "developer" and turn.role is Role.SYSTEM and behavior.developer_role:
         return "developer"
-    if native == "environment" and turn.role is Role.TERMINAL and behavior.environment_role:
+    if native == "environment" and turn.role is Role.TOOL and behavior.environment_role:
         return "environment"
     return _ROLES.get(turn.role, "assistant")
 
@@ -75,7 +75,7 @@ def _context(turn: Turn, behavior: TemplateBehavior) -> Message:
 
 def _is_only_reasoning(turns: list[Turn]) -> bool:
     has_calls = "function_calls" in _native_keys(turns)
-    return not has_calls and all(turn.role is Role.RECORD for turn in turns)
+    return not has_calls and all(turn.role is Role.REASONING for turn in turns)
 
 
 def _native_keys(turns: list[Turn]) -> Message:
@@ -100,7 +100,7 @@ def _group_by_message(turns: list[Turn]) -> list[list[Turn]]:
 
 def _reply(turns: list[Turn], behavior: TemplateBehavior, notes: Notes) -> Message:
     message: Message = {"role": "assistant", "trained": bool(turns[0].trained)}
-    commands = {turn.text: parse_calls(turn.text) for turn in turns if turn.role is Role.COMMAND}
+    commands = {turn.text: parse_calls(turn.text) for turn in turns if turn.role is Role.TOOL_CALL}
     # If calls become text anyway, commands that the user spelt in another way keep their spelling.
     has_form = behavior.calls or behavior.calls_field or behavior.call_tags
     as_calls = has_form or all(
@@ -108,10 +108,10 @@ def _reply(turns: list[Turn], behavior: TemplateBehavior, notes: Notes) -> Messa
     )
     texts, thoughts, calls = [], [], []
     for turn in turns:
-        if turn.role is Role.HELPER:
+        if turn.role is Role.ASSISTANT:
             texts.append(turn.text)
             message |= turn.details or {}
-        elif turn.role is Role.RECORD:
+        elif turn.role is Role.REASONING:
             thoughts.append(turn.text)
         elif as_calls and (parsed := commands[turn.text]):
             calls += [{"type": "function", "function": f, **(turn.details or {})} for f in parsed]

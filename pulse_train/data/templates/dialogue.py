@@ -55,14 +55,14 @@ class Dialogue:
     @property
     def awaits_reply(self) -> bool:
         """Whether the model speaks next. Under the pulse template it does after its reasoning."""
-        return bool(self.turns) and self.turns[-1].role not in (Role.HELPER, Role.COMMAND)
+        return bool(self.turns) and self.turns[-1].role not in (Role.ASSISTANT, Role.TOOL_CALL)
 
     def with_question(self, text: str) -> "Dialogue":
         return replace(self, turns=(*self.turns, Turn(Role.USER, text, False)))
 
     def with_reply(self, prompt: list[int], reply: list[int]) -> "Dialogue":
         """`reply` lacks the token that ended it."""
-        role, text = Role.HELPER, reply_text(self.template.tokenizer, reply, specials=False)
+        role, text = Role.ASSISTANT, reply_text(self.template.tokenizer, reply, specials=False)
         if isinstance(self.template, PulseTemplate) and self.tools:
             role = next((each for each in MODEL_ROLES if text.startswith(TAGS[each])), role)
             text = text.removeprefix(TAGS[role])
@@ -73,14 +73,14 @@ class Dialogue:
         """Add the results of the calls in the newest reply. Raises `BadRecord` if it has none."""
         text = reply_text(self.template.tokenizer, list(self._reply), specials=True)
         names = self._named_in(text)
-        answers = [Turn(Role.TERMINAL, result, False) for result in results]
-        if self.turns and self.turns[-1].role is Role.COMMAND:
+        answers = [Turn(Role.TOOL, result, False) for result in results]
+        if self.turns and self.turns[-1].role is Role.TOOL_CALL:
             return replace(self, turns=(*self.turns, *answers))
         if not names or isinstance(self.template, PulseTemplate):
             raise BadRecord("bad_field", "the last reply calls none of the tools")
         mark = "x" + secrets.token_hex(8)
         calls = [
-            Turn(Role.COMMAND, call_text({"name": name, "arguments": {"x": mark}}), True, n > 0)
+            Turn(Role.TOOL_CALL, call_text({"name": name, "arguments": {"x": mark}}), True, n > 0)
             for n, name in enumerate(names[-len(results) :])
         ]
         turns = (*self.turns[:-1], *calls, *answers)

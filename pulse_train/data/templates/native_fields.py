@@ -63,7 +63,7 @@ def for_template(conversation: Conversation, writes: Writes, notes: Notes) -> Co
                 notes[unread_note("messages", key)] += 1
         turn = replace(turn, native=replace(turn.native, fields=kept))
         commands = [
-            Turn(Role.COMMAND, call_text(call), turn.trained, True, weight=turn.weight)
+            Turn(Role.TOOL_CALL, call_text(call), turn.trained, True, weight=turn.weight)
             for call in calls
         ]
         if commands and not turn.text:

@@ -24,10 +24,10 @@ from pulse_train.data.tokenization.tokenizer import Ids, Tokenizer
 TAGS = {
     Role.SYSTEM: "Instructions: ",
     Role.USER: "User: ",
-    Role.HELPER: "Helper: ",
-    Role.RECORD: "Record: ",
-    Role.COMMAND: "Command: ",
-    Role.TERMINAL: "Terminal: ",
+    Role.ASSISTANT: "Helper: ",
+    Role.REASONING: "Record: ",
+    Role.TOOL_CALL: "Command: ",
+    Role.TOOL: "Terminal: ",
 }
 _TRAINED = bytes([TRAINED])
 
@@ -58,7 +58,7 @@ class PulseTemplate(Template):
     def prompt_text(self, conversation: Conversation) -> str:
         (sample,) = self._render_turns(conversation, Notes())
         # With tools, the model chooses its tag: it may answer, reason or write a command.
-        tag = "" if conversation.tools else TAGS[Role.HELPER].rstrip()
+        tag = "" if conversation.tools else TAGS[Role.ASSISTANT].rstrip()
         return sample.shared[0] + sample.own[0].removeprefix(self._eos) + tag
 
     def _render_turns(self, conversation: Conversation, notes: Notes) -> list[RenderedSample]:

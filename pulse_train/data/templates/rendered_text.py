@@ -37,7 +37,7 @@ def refuse_rendered(
             continue
         if turn.role is Role.USER:
             token = _opening_token(turn.text, tokenizer) or _other_familys_token(turn.text)
-        elif turn.role is Role.HELPER:
+        elif turn.role is Role.ASSISTANT:
             block = split_think_block(turn.text)
             text = block[1] if block else turn.text
             token = _opening_token(text, tokenizer) or _end_token(text, tokenizer, stop_ids)
