@@ -31,12 +31,25 @@ class SourceOptions(Options):
 
 
 @dataclass(kw_only=True)
-class RecordOptions(Options):
-    """reading records"""
+class ObjectiveChoice(Options):
+    """objective"""
 
     objective: Literal["sft", "dpo", "ipo", "orpo", "simpo", "kto"] = option(
         "sft", "sft trains on replies, kto on good and bad ones, and the others on pairs"
     )
+
+    @property
+    def judgements(self) -> Literal["pairs", "labels"] | None:
+        """How the data must judge its replies for the objective."""
+        if self.objective == "sft":
+            return None
+        return "labels" if self.objective == "kto" else "pairs"
+
+
+@dataclass(kw_only=True)
+class RecordOptions(ObjectiveChoice):
+    """reading records"""
+
     template: str | None = option(
         None,
         "how a dialogue becomes tokens (default: chat where the tokenizer has a chat template "
@@ -81,11 +94,6 @@ class RecordOptions(Options):
             raise UserError(
                 f"--data-encoding {self.data_encoding} is unknown. Try cp1252 or gb18030."
             ) from None
-
-    @property
-    def judgements(self) -> Literal["pairs", "labels"] | None:
-        """How the data must judge its replies for the objective."""
-        return None if self.objective == "sft" else "labels" if self.objective == "kto" else "pairs"
 
 
 @dataclass(kw_only=True)

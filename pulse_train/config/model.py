@@ -1,6 +1,7 @@
-"""The options that say which model runs, and in what precision."""
+"""The options that say which model runs, in what precision, and with what noise."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pulse_train.config.options import Options, option
 from pulse_train.errors import UserError
@@ -19,9 +20,6 @@ class ModelOptions(Options):
         aliases=("tokenizer_model",),
     )
     from_scratch: bool = option(False, "start from seeded random weights")
-    fp32: bool = option(False, "compute in fp32 (default on a CPU)", one_of="precision")
-    bf16: bool = option(False, "compute in bf16 (default on a GPU that has it)", one_of="precision")
-    fp16: bool = option(False, "compute in fp16, with a dynamic loss scale", one_of="precision")
 
     def check(self) -> None:
         super().check()
@@ -32,6 +30,40 @@ class ModelOptions(Options):
         if self.revision and self.model is None:
             raise UserError("--revision is that of --model. Write --tokenizer NAME@REVISION.")
 
+
+@dataclass(kw_only=True)
+class PrecisionOptions(Options):
+    """precision"""
+
+    fp32: bool = option(False, "compute in fp32 (default on a CPU)", one_of="precision")
+    bf16: bool = option(False, "compute in bf16 (default on a GPU that has it)", one_of="precision")
+    fp16: bool = option(False, "compute in fp16, with a dynamic loss scale", one_of="precision")
+
     @property
     def precision(self) -> str:
         return "bf16" if self.bf16 else "fp16" if self.fp16 else "fp32"
+
+
+@dataclass(kw_only=True)
+class RegularizationOptions(Options):
+    """dropout, noise and the balance of experts"""
+
+    attention_dropout: float = option(0.0, "on attention weights", minimum=0, below=1)
+    hidden_dropout: float = option(0.0, "on what attention and MLP add", minimum=0, below=1)
+    neftune_noise_alpha: float = option(0.0, "NEFTune's noise on the embeddings", minimum=0)
+    router_aux_loss_coef: float = option(
+        0.0, "the weight of the loss that balances a model's experts", minimum=0
+    )
+    router_aux_loss_scope: Literal["micro-batch", "step"] = option(
+        "micro-batch",
+        "the tokens over which that loss balances; step costs one more forward pass, and gives "
+        "the same loss on every layout",
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.router_aux_loss_scope == "step" and not self.router_aux_loss_coef:
+            raise UserError(
+                "--router-aux-loss-scope step shapes a loss that is off. Add "
+                "--router-aux-loss-coef, such as 0.001."
+            )

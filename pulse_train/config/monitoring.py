@@ -6,9 +6,13 @@ from pulse_train.config.options import Options, option
 
 
 @dataclass(kw_only=True)
-class SampleOptions(Options):
-    """sample replies"""
+class ValidationOptions(Options):
+    """validation"""
 
+    eval_interval: int = option(500, "steps between validations; 0: first and last", minimum=0)
+    eval_iters: int | None = option(
+        None, "validate on only this many global batches; 0: not at all", minimum=0
+    )
     sample_prompts: str | None = option(
         None, "prompts that the model answers at each validation: lines of text, or records", "FILE"
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pulse_train.config.data import RecordOptions
+from pulse_train.config.data import ObjectiveChoice
 from pulse_train.config.options import flag, option
 from pulse_train.errors import UserError
 
@@ -23,7 +23,7 @@ _APPLIES_TO = {
 
 
 @dataclass(kw_only=True)
-class ObjectiveOptions(RecordOptions):
+class ObjectiveOptions(ObjectiveChoice):
     """preferences (with --objective)"""
 
     #: The options that shape the loss.

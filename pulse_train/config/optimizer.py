@@ -1,4 +1,4 @@
-"""The options of the optimizer, its learning rate schedule, dropout and noise."""
+"""The options of the optimizer, its learning rate schedule and the length of training."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -54,17 +54,6 @@ class OptimizerOptions(Options):
     adam_eps: float = option(1e-8, "added to Adam's denominator", above=0)
     weight_decay: float = option(0.01, "spares norms and biases", minimum=0)
     clip_grad: float = option(1.0, "the largest gradient norm, or 0 for no clipping", minimum=0)
-    attention_dropout: float = option(0.0, "on attention weights", minimum=0, below=1)
-    hidden_dropout: float = option(0.0, "on what attention and MLP add", minimum=0, below=1)
-    neftune_noise_alpha: float = option(0.0, "NEFTune's noise on the embeddings", minimum=0)
-    router_aux_loss_coef: float = option(
-        0.0, "the weight of the loss that balances a model's experts", minimum=0
-    )
-    router_aux_loss_scope: Literal["micro-batch", "step"] = option(
-        "micro-batch",
-        "the tokens over which that loss balances; step costs one more forward pass, and gives "
-        "the same loss on every layout",
-    )
 
     @property
     def peak_lr(self) -> float:
@@ -76,11 +65,6 @@ class OptimizerOptions(Options):
         super().check()
         if self.lr is not None and self.min_lr > self.lr:
             raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}. Lower it.")
-        if self.router_aux_loss_scope == "step" and not self.router_aux_loss_coef:
-            raise UserError(
-                "--router-aux-loss-scope step shapes a loss that is off. Add "
-                "--router-aux-loss-coef, such as 0.001."
-            )
         if self.deepspeed_scheduler and (self.lr_warmup_samples or self.lr_decay_samples):
             raise UserError(
                 "DeepSpeed's schedulers count steps. Give --lr-warmup-iters and --lr-decay-iters "

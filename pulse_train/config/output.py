@@ -1,4 +1,4 @@
-"""The options that say what a run keeps and reports, and when it stops."""
+"""The options that say what a run keeps and reports."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +9,7 @@ from pulse_train.errors import UserError
 
 @dataclass(kw_only=True)
 class CheckpointOptions(Options):
-    """saving, stopping and resuming"""
+    """saving and resuming"""
 
     save: str | None = option(None, "the run directory; a run resumes from what is in it", "DIR")
     save_interval: int = option(500, "steps between checkpoints; 0: only at a stop", minimum=0)
@@ -28,8 +28,6 @@ class CheckpointOptions(Options):
         False, "resume although the data, tokenizer, seed or batch size has changed"
     )
     allow_loss_change: bool = option(False, "resume although the Python loss function has changed")
-    exit_interval: int = option(0, "save and stop at each multiple of this step", minimum=0)
-    exit_duration_in_mins: float | None = option(None, "save and stop after this long", above=0)
     load_best_model_at_end: bool = option(
         False, "export the checkpoint with the lowest loss on the first validation set"
     )
@@ -48,10 +46,6 @@ class ReportOptions(Options):
     log_interval: int = option(1, "steps between log lines", minimum=1)
     log_format: Literal["short", "megatron"] = option(
         "short", "the form of those lines, which take the bar's place in redirected output"
-    )
-    eval_interval: int = option(500, "steps between validations; 0: first and last", minimum=0)
-    eval_iters: int | None = option(
-        None, "validate on only this many global batches; 0: not at all", minimum=0
     )
     report_to: list[Literal["tensorboard", "wandb"]] = option(
         [], "trackers to send the metrics to", "tensorboard|wandb"

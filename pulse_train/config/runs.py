@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pulse_train.config.adapter import BaseOptions, LoraOptions
 from pulse_train.config.data import DataOptions
 from pulse_train.config.megatron import IdleOptions, ShapeOptions, SynonymOptions
-from pulse_train.config.model import ModelOptions
-from pulse_train.config.monitoring import EvalReportOptions, SampleOptions
+from pulse_train.config.model import ModelOptions, PrecisionOptions, RegularizationOptions
+from pulse_train.config.monitoring import EvalReportOptions, ValidationOptions
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.optimizer import OptimizerOptions
 from pulse_train.config.options import option
@@ -20,6 +20,7 @@ from pulse_train.errors import UserError
 @dataclass(kw_only=True)
 class RunOptions(
     ModelOptions,
+    PrecisionOptions,
     RopeOptions,
     DataOptions,
     ObjectiveOptions,
@@ -35,10 +36,11 @@ class TrainConfig(
     RunOptions,
     LoraOptions,
     OptimizerOptions,
+    RegularizationOptions,
     EngineOptions,
     CheckpointOptions,
     ReportOptions,
-    SampleOptions,
+    ValidationOptions,
     StoppingOptions,
     SynonymOptions,
     IdleOptions,
@@ -60,6 +62,28 @@ class TrainConfig(
         if self.recompute_method == "uniform" and self.recompute_num_layers:
             self.checkpoint_activations, self.recompute_num_layers = True, None
         self._check_recomputation()
+        if self.early_stopping_patience is not None:
+            self._check_early_stopping()
+            self.load_best_model_at_end = True
+
+    def _check_early_stopping(self) -> None:
+        if 0 in (self.eval_interval, self.eval_iters):
+            given = "--eval-iters" if self.eval_interval else "--eval-interval"
+            raise UserError(
+                f"--early-stopping-patience needs validations during training, and {given} 0 "
+                "turns them off. Raise that, or leave one of the two out."
+            )
+
+    def patience_warning(self, steps: int) -> list[str]:
+        """Warn if the patience cannot run out before the last of `steps`."""
+        patience, interval = self.early_stopping_patience, self.eval_interval
+        # The first validation after a step is the best so far, whatever its loss.
+        if patience is None or (patience + 1) * interval < steps:
+            return []
+        return [
+            f"WARNING: --early-stopping-patience {patience} cannot stop a run of {steps} steps "
+            f"that validates every {interval}. Lower --eval-interval."
+        ]
 
     def _check_recomputation(self) -> None:
         named = vars(self)["_given"]

@@ -1,7 +1,6 @@
 """On GPUs, `train` takes what `plan` ranks first for each option that the user has left open."""
 
 import math
-import sys
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -12,11 +11,9 @@ from pulse_train.checkpoint.manager import checkpoints_in
 from pulse_train.config.options import amended, explicit
 from pulse_train.config.plan import PlanConfig
 from pulse_train.config.runs import TrainConfig
-from pulse_train.distributed.world import World
 from pulse_train.engine.user_config import lookup
 from pulse_train.errors import UserError
-from pulse_train.model.config import DTYPES, ModelConfig
-from pulse_train.planning import hardware
+from pulse_train.model.config import ModelConfig
 from pulse_train.planning.estimator.candidates import fixed_options
 from pulse_train.planning.estimator.job import OFFLOADS, Candidate, Job
 from pulse_train.planning.estimator.ranking import GIB, fits, host_room, leanest, ranked, room
@@ -24,7 +21,6 @@ from pulse_train.planning.estimator.search import Estimate, estimates
 from pulse_train.planning.estimator.step_size import larger_step
 from pulse_train.planning.hardware import Hardware
 from pulse_train.run.directory import gpu_memory_at
-from pulse_train.weights.model_source import ModelSource
 
 #: The process groups exist before the choice, so these count as given even at their defaults.
 _SIZES = tuple(f"{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert"))
@@ -39,7 +35,8 @@ _FP32_SLOWER = 16
 class EarlierRun(NamedTuple):
     """How the checkpoint that a run resumes from was trained."""
 
-    config: TrainConfig
+    #: The checkpoint's flat config. That of an older release lacks the newer options.
+    options: dict[str, Any]
     ranks: int
     #: In GiB. It is 0 for a CPU, and None if the run did not record it.
     gpu_memory: float | None
@@ -50,32 +47,6 @@ class Decision(NamedTuple):
     #: What to tell the user: the choice, and that it may not fit or may leave the GPUs idle.
     note: str | None = None
     warning: str | None = None
-
-
-class GpuDefaults:
-    """Collects the sizes of all GPUs and the earlier run, so that all ranks decide alike."""
-
-    def __init__(self, config: TrainConfig, world: World, enabled: bool) -> None:
-        """All ranks must call this together. On a CPU, or if not `enabled`, nothing is chosen."""
-        self._world, gpus = world, world.gather(hardware.gpu_of(world.device) if enabled else None)
-        self._hardware = hardware.hardware_of(list(filter(None, gpus))) if all(gpus) else None
-        self.gpu_memory = self._hardware.gpu_memory if self._hardware else 0.0
-        reads = self._hardware is not None and world.rank == 0
-        self._earlier = world.gather(earlier_run(config) if reads else None)[0]
-
-    def apply(self, config: TrainConfig, user: dict[str, Any], source: ModelSource) -> TrainConfig:
-        """Fill in the layout. Call this after `adopt` and `with_defaults`."""
-        if self._hardware is None:
-            return config
-        model = source.model_config(
-            dtype=DTYPES[config.precision], hidden_dropout=config.hidden_dropout
-        )
-        decision = decide(fixed_by(user, config), model, self._hardware, self._earlier)
-        if decision.note:
-            self._world.print(decision.note)
-        if decision.warning:
-            self._world.print(decision.warning, file=sys.stderr)
-        return decision.config
 
 
 def decide(
@@ -134,17 +105,15 @@ def fixed_by(user: dict[str, Any], config: TrainConfig) -> TrainConfig:
 def earlier_run(config: TrainConfig) -> EarlierRun | None:
     """Read the newest readable manifest. Whether the run may resume is checked later."""
     places = [place for place in (config.save, not config.finetune and config.load) if place]
-    known = {field.name for field in fields(TrainConfig)}
     for place in places:
         with suppress(OSError):
             for folder in reversed(checkpoints_in(Path(place).expanduser())):
                 with suppress(DamagedCheckpoint, UserError):
                     checkpoint = Checkpoint(folder)
                     stored = checkpoint.manifest["config"]
-                    before = TrainConfig(**{name: stored[name] for name in stored.keys() & known})
                     size = gpu_memory_at(folder.resolve().parent.parent, checkpoint.iteration)
                     # Each rank has written one file of pieces.
-                    return EarlierRun(before, len(checkpoint.manifest["pieces"]), size)
+                    return EarlierRun(stored, len(checkpoint.manifest["pieces"]), size)
     return None
 
 
@@ -152,11 +121,16 @@ def _kept(job: Job, cluster: PlanConfig, earlier: EarlierRun | None) -> Estimate
     """Return the earlier layout if it still applies. With it, a resume rounds the same way."""
     if earlier is None or earlier.ranks != cluster.gpus:
         return None
+    known = {field.name for field in fields(TrainConfig)}
+    try:
+        config = TrainConfig(**{k: v for k, v in earlier.options.items() if k in known})
+    except UserError:
+        return None
     size = cluster.gpu_memory if earlier.gpu_memory is None else earlier.gpu_memory
-    same_work = all(getattr(earlier.config, name) == getattr(cluster, name) for name in _SAME_WORK)
+    same_work = all(getattr(config, name) == getattr(cluster, name) for name in _SAME_WORK)
     if not (same_work and math.isclose(size, cluster.gpu_memory, rel_tol=_SAME_SIZE)):
         return None
-    before, given = Candidate.of(earlier.config, earlier.ranks).options(), fixed_options(cluster)
+    before, given = Candidate.of(config, earlier.ranks).options(), fixed_options(cluster)
     # Without recomputation there are no inputs to offload.
     before["offload_activations"] &= given.get("checkpoint_activations", True)
     try:
@@ -164,7 +138,7 @@ def _kept(job: Job, cluster: PlanConfig, earlier: EarlierRun | None) -> Estimate
     except UserError:
         return None
     # Where the user has changed an option, the others stay only if they still fit.
-    unchanged = estimate.candidate == Candidate.of(earlier.config, earlier.ranks)
+    unchanged = estimate.candidate == Candidate.of(config, earlier.ranks)
     return estimate if unchanged or fits(estimate, cluster) else None
 
 

@@ -11,6 +11,7 @@ from pulse_train.config.plan import PlanConfig
 from pulse_train.distributed.cards import card_named
 from pulse_train.distributed.device import has_bf16
 from pulse_train.distributed.host_memory import host_memory
+from pulse_train.distributed.world import World
 from pulse_train.planning.estimator.ranking import GIB
 
 #: The share of its peak that a GPU is taken to sustain in training.
@@ -41,11 +42,31 @@ class Hardware(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """On a CPU, each of the hardware's GPUs stands for a process."""
+    """What `init` writes a config for. On a CPU, each of the hardware's GPUs is a process."""
 
     hardware: Hardware
     device: Literal["cuda", "cpu"]
     bf16: bool
+
+
+class Processes(NamedTuple):
+    """The running ranks that a config is resolved for."""
+
+    size: int
+    device: torch.device
+    #: The GPUs to choose the layout for. It is None on a CPU, and if nothing is to be chosen.
+    gpus: Hardware | None = None
+
+    @property
+    def gpu_memory(self) -> float:
+        return self.gpus.gpu_memory if self.gpus else 0.0
+
+
+def processes_of(world: World, choose_layout: bool) -> Processes:
+    """Collect the sizes of all GPUs, so that all ranks decide alike. All ranks must call this."""
+    gpus = world.gather(gpu_of(world.device) if choose_layout else None)
+    hardware = hardware_of(list(filter(None, gpus))) if all(gpus) else None
+    return Processes(world.size, world.device, hardware)
 
 
 def this_machine(processes: int | None) -> Machine:

@@ -141,7 +141,7 @@ def test_an_impossible_layout_is_left_to_its_own_check():
 
 def test_a_resume_keeps_the_choice_on_like_gpus_alone():
     before = config_of(micro_batch_size=2, zero_stage=2)
-    before = TrainConfig(**asdict(before))  # A checkpoint spells out every option.
+    before = asdict(before)  # A checkpoint spells out every option.
 
     def size(gpus, memory, recorded=80, **options):
         earlier = EarlierRun(before, 2, recorded)
@@ -247,7 +247,7 @@ def test_recomputation_by_layer_is_kept_and_counted():
 
 
 def test_a_resume_keeps_the_chosen_context_size():
-    before = TrainConfig(**asdict(config_of(zero_stage=2, context_parallel_size=2)))
+    before = asdict(config_of(zero_stage=2, context_parallel_size=2))
     config, note, _ = decided(Hardware(2, 80), SMALL, EarlierRun(before, 2, 80))
     assert config.context_parallel_size == 2 and "as before" in note
 
