@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests and times pulse-train on one GPU, with no download and within 8 minutes, and writes
-# FOLDER/report.md. See docs/gpu.md.
+# FOLDER/report.md. See docs/status.md.
 #
 #     benchmarks/gpu.sh [FOLDER] [--dry-run] [--minutes N]
 #

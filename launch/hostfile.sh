@@ -5,7 +5,7 @@
 #   launch/hostfile.sh HOSTFILE train --config run.yaml
 #
 # Ctrl-C, SIGTERM or SIGUSR1 saves and stops; the same command resumes. MASTER_ADDR and MASTER_PORT
-# say where the ranks meet (default: the first host, port 29500). docs/launch.md has the rest.
+# say where the ranks meet (default: the first host, port 29500). docs/clusters.md has the rest.
 set -euo pipefail
 
 refuse() {

@@ -1,7 +1,7 @@
 """Megatron-DeepSpeed's programming interface, over `pulse_train`.
 
 Importing this package adds `megatron.model`, `megatron.training` and the other names that
-`docs/megatron.md` lists to the `megatron` namespace. Those names are public; this package's own
+`docs/migrating.md` lists to the `megatron` namespace. Those names are public; this package's own
 modules are not.
 """
 

@@ -95,7 +95,7 @@ def _family_of(config_json: dict[str, Any], place: str) -> type[ModelSpec]:
     if not isinstance(model_type, str) or model_type not in known:
         raise UserError(
             f"{place}: model_type {model_type!r} is not one of {', '.join(sorted(known))}. "
-            "docs/new-family.md shows how to add a family, also from a package of your own."
+            "docs/models.md shows how to add a family, also from a package of your own."
         )
     family, text = known[model_type], config_json.get("text_config")
     if family.model_type == model_type:

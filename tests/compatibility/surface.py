@@ -14,7 +14,7 @@ import pulse_train
 from pulse_train.cli import COMMANDS
 from tests.support.ranks import on_ranks
 
-#: The names in docs/megatron.md. A release that adds to them adds them here.
+#: The names in docs/migrating.md. A release that adds to them adds them here.
 MEGATRON = {
     "megatron": ["get_args", "get_num_microbatches", "get_timers", "get_tokenizer", "print_rank_0"],
     "megatron.model": ["LlamaModel", "LlamaModelPipe"],

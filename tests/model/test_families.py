@@ -77,7 +77,7 @@ def test_eval_offers_a_layout_in_its_own_flags(tiny):
 
 
 def test_the_family_in_the_docs_works_from_a_package_of_its_own(tiny, tmp_path):
-    page = (ROOT.parent / "docs/new-family.md").read_text()
+    page = (ROOT.parent / "docs/models.md").read_text()
     (tmp_path / "my_families.py").write_text(
         re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
         + "from transformers import AutoConfig, LlamaConfig\n"
