@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 from pulse_train.config.options import amended, base_type, explicit, flag, option
-from pulse_train.config.parsing import parse
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
+from pulse_train.interop.parsing import parse
 from pulse_train.launch.environment import process_info
 from pulse_train.optim.schedule import fixed_length
 from pulse_train.trainer.setup import RunSetup

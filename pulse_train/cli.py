@@ -9,9 +9,9 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple, NoReturn
 
 from pulse_train import __version__
-from pulse_train.config.parsing import parse
-from pulse_train.config.vocabulary.settings import Epoch
 from pulse_train.errors import UserError, did_you_mean
+from pulse_train.interop.parsing import parse
+from pulse_train.interop.vocabulary.settings import Epoch
 from pulse_train.launch.environment import process_info
 from pulse_train.launch.failure import exit_after
 from pulse_train.launch.openmp import limit_spinning

@@ -8,6 +8,7 @@ QUICK = (
     "tests/config/",
     "tests/data/",
     "tests/engine/test_devices.py",
+    "tests/interop/",
     "tests/losses/test_objectives.py::test_the_definition",
     "tests/losses/test_objectives.py::test_eval",
     "tests/distributed/test_layouts.py::test_a_layout_equals_one_process[tp2-pp2-dp2]",

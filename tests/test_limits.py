@@ -14,7 +14,6 @@ from pulse_train import TrainConfig, UserError
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.cli import dispatch
 from pulse_train.config.data import RecordOptions
-from pulse_train.config.parsing import parse
 from pulse_train.data.formats.conversation import BadRecord
 from pulse_train.data.readers import json_text
 from pulse_train.data.readers.file_reader import FileReader
@@ -22,7 +21,8 @@ from pulse_train.data.readers.files import DataFile
 from pulse_train.data.readers.registry import DatasetRegistry
 from pulse_train.data.store.prepared import _manifests
 from pulse_train.data.store.token_store import TokenStore
-from pulse_train.engine.user_config import read_user_config
+from pulse_train.interop.deepspeed_config import read_user_config
+from pulse_train.interop.parsing import parse
 from pulse_train.limits import check_template, load_json
 from tests.support.ranks import on_ranks
 

@@ -13,10 +13,10 @@ from pulse_train.config.convert import ConvertConfig
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.data_commands import InspectConfig
 from pulse_train.config.runs import TrainConfig
-from pulse_train.config.vocabulary.conversion import Conversion, convert_settings
-from pulse_train.config.vocabulary.settings import Epoch, Settings
-from pulse_train.config.vocabulary.translation import TRL, Tool, tool_of
 from pulse_train.errors import UserError
+from pulse_train.interop.vocabulary.conversion import Conversion, convert_settings
+from pulse_train.interop.vocabulary.settings import Epoch, Settings
+from pulse_train.interop.vocabulary.translation import TRL, Tool, tool_of
 from pulse_train.printing import show, visible
 
 

@@ -11,14 +11,14 @@ from typing import Any, Literal, NoReturn
 from pulse_train.config.config_file import Entry, plain_name
 from pulse_train.config.options import (
     REQUIRED,
+    TRUTH,
     Options,
     accepted_names,
     base_type,
     flag,
     rules_of,
 )
-from pulse_train.config.vocabulary.settings import TRUTH
-from pulse_train.config.vocabulary.training_arguments import TRACKERS
+from pulse_train.config.output import TRACKERS
 from pulse_train.errors import UserError
 
 #: A long `--help` opens with these.

@@ -14,6 +14,9 @@ from pulse_train.errors import UserError
 
 REQUIRED: Any = dataclasses.MISSING
 Config = TypeVar("Config", bound="Options")
+#: The words that may follow a switch, as on transformers' command line.
+TRUTH = dict.fromkeys(("true", "yes", "t", "y", "1"), True)
+TRUTH |= dict.fromkeys(("false", "no", "f", "n", "0"), False)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """The options that say what a run keeps and reports."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from pulse_train.config.options import Options, option
 from pulse_train.errors import UserError
+
+TrackerName = Literal["tensorboard", "wandb"]
+TRACKERS = get_args(TrackerName)
 
 
 @dataclass(kw_only=True)
@@ -47,7 +50,7 @@ class ReportOptions(Options):
     log_format: Literal["short", "megatron"] = option(
         "short", "the form of those lines, which take the bar's place in redirected output"
     )
-    report_to: list[Literal["tensorboard", "wandb"]] = option(
+    report_to: list[TrackerName] = option(
         [], "trackers to send the metrics to", "tensorboard|wandb"
     )
     run_name: str | None = option(

@@ -74,17 +74,6 @@ class TrainConfig(
                 "turns them off. Raise that, or leave one of the two out."
             )
 
-    def patience_warning(self, steps: int) -> list[str]:
-        """Warn if the patience cannot run out before the last of `steps`."""
-        patience, interval = self.early_stopping_patience, self.eval_interval
-        # The first validation after a step is the best so far, whatever its loss.
-        if patience is None or (patience + 1) * interval < steps:
-            return []
-        return [
-            f"WARNING: --early-stopping-patience {patience} cannot stop a run of {steps} steps "
-            f"that validates every {interval}. Lower --eval-interval."
-        ]
-
     def _check_recomputation(self) -> None:
         named = vars(self)["_given"]
         if "checkpoint_activations" not in named or self.checkpoint_activations:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from pulse_train.config.options import amended, explicit
 from pulse_train.config.runs import TrainConfig
 from pulse_train.engine.internals import deepspeed
 from pulse_train.errors import UserError
@@ -29,46 +28,6 @@ class Gathering(NamedTuple):
         """The limits grow with the model, or a block in use would leave no room for the next."""
         bucket = BUCKET[device]
         return cls(max(bucket, largest_block), max(4 * bucket, 2 * largest_block), 4 * bucket)
-
-
-def choose_zero_stage(config: TrainConfig, data_ranks: int) -> tuple[TrainConfig, list[str]]:
-    """Return `config` with the ZeRO stage that will run, and notes for the user."""
-    offload_param = config.offload_param or config.remote_device == "cpu"
-    needs_masters = config.precision != "fp32" or config.offload_optimizer
-    stage, notes = config.zero_stage, []
-    if divides_experts := config.expert_model_parallel_size > 1:
-        _check_expert_parallel(config)
-    if stage is None:
-        stage = 3 if offload_param else 1 if needs_masters or data_ranks > 1 else 0
-    elif stage == 0 and needs_masters:
-        stage = 1
-        notes.append("ZeRO 1 runs in place of 0, which can neither offload nor accumulate in fp32.")
-    elif stage == 0 and divides_experts:
-        stage = 1
-        notes.append("ZeRO 1 runs in place of 0, as it always does with expert parallelism.")
-    if offload_param and stage < 3:
-        name = "--offload-param" if config.offload_param else "--remote-device cpu"
-        raise UserError(f"{name} needs --zero-stage 3, not {stage}.")
-    if explicit(config).get("offload_param") is False and offload_param:
-        raise UserError("--remote-device cpu offloads the weights, which the config turns off.")
-    return amended(config, zero_stage=stage, offload_param=offload_param), notes
-
-
-def _check_expert_parallel(config: TrainConfig) -> None:
-    """The experts' optimizer has no loss scale, and keeps its state on the device."""
-    rivals = {
-        "--fp16": config.fp16,
-        "--offload-optimizer": config.offload_optimizer,
-        "--offload-param": config.offload_param,
-        "--remote-device cpu": config.remote_device == "cpu",
-    }
-    if rival := next((name for name, given in rivals.items() if given), None):
-        keys = f", or the same in {config.deepspeed_config}" if config.deepspeed_config else ""
-        fix = "Use --bf16 or --fp32" if config.fp16 else "Use --zero-stage 1 without offload"
-        raise UserError(
-            f"--expert-model-parallel-size {config.expert_model_parallel_size} does not work with "
-            f"{rival}{keys}. {fix}, or --expert-model-parallel-size 1 with --zero-stage 3."
-        )
 
 
 def deepspeed_settings(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pulse_train.config.resolved import ResolvedStopping, ResolvedValidation
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.account import account
 from pulse_train.data.dataset.corpus import Corpus
@@ -63,6 +64,20 @@ def waste_warnings(
             "memorizes. Add --split 95,5 or --valid-data-path."
         )
     return [f"WARNING: {warning}" for warning in found]
+
+
+def patience_warning(
+    stopping: ResolvedStopping, validation: ResolvedValidation, steps: int
+) -> list[str]:
+    """Warn if the patience cannot run out before the last of `steps`."""
+    patience, interval = stopping.early_stopping_patience, validation.eval_interval
+    # The first validation after a step is the best so far, whatever its loss.
+    if patience is None or (patience + 1) * interval < steps:
+        return []
+    return [
+        f"WARNING: --early-stopping-patience {patience} cannot stop a run of {steps} steps "
+        f"that validates every {interval}. Lower --eval-interval."
+    ]
 
 
 def _few_steps(config: TrainConfig, steps: int) -> Iterator[str]:

@@ -11,8 +11,8 @@ from pulse_train.checkpoint.manager import checkpoints_in
 from pulse_train.config.options import amended, explicit
 from pulse_train.config.plan import PlanConfig
 from pulse_train.config.runs import TrainConfig
-from pulse_train.engine.user_config import lookup
 from pulse_train.errors import UserError
+from pulse_train.interop.deepspeed_config import lookup
 from pulse_train.model.config import ModelConfig
 from pulse_train.planning.estimator.candidates import fixed_options
 from pulse_train.planning.estimator.job import OFFLOADS, Candidate, Job

@@ -21,13 +21,13 @@ from pulse_train.config.options import amended, explicit, flag
 from pulse_train.config.resolved import ResolvedConfig, ResolvedParallel
 from pulse_train.config.runs import EvalConfig, RunOptions, TrainConfig
 from pulse_train.distributed.layout import Layout
-from pulse_train.engine.settings import choose_zero_stage
-from pulse_train.engine.user_config import adopt, read_user_config
 from pulse_train.errors import UserError
+from pulse_train.interop.deepspeed_config import adopt, read_user_config
 from pulse_train.model.config import DTYPES
 from pulse_train.planning.defaults import default_lr, with_defaults, with_run_defaults
 from pulse_train.planning.gpu_defaults import Decision, EarlierRun, decide, fixed_by
 from pulse_train.planning.hardware import Processes
+from pulse_train.planning.zero_stage import choose_zero_stage
 from pulse_train.weights.folders import Folders
 from pulse_train.weights.model_source import ModelSource, resolve_model
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from pulse_train.config.options import amended, explicit
 from pulse_train.config.output import require_save
-from pulse_train.config.parsing import parse
 from pulse_train.config.runs import EvalConfig, TrainConfig
 from pulse_train.data.readers.in_memory import GivenData, given_data
 from pulse_train.errors import TrainingError, UserError
+from pulse_train.interop.parsing import parse
 from pulse_train.launch.environment import command_process, starts_ranks
 from pulse_train.launch.openmp import limit_spinning
 from pulse_train.launch.relay import ask_parent, parent_answers

@@ -16,6 +16,7 @@ from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.losses.base import SideSums
 from pulse_train.losses.objectives import choose_loss
 from pulse_train.optim.schedule import batch_sizes, total_steps
+from pulse_train.planning.advice import patience_warning
 from pulse_train.planning.summary import print_summary
 from pulse_train.replies import LossFunction
 from pulse_train.results import TrainResult
@@ -96,7 +97,8 @@ def _train(
         return _with_history(earlier, trainer)
     reference = ReferencePass(trainer) if config.objective in WITH_REFERENCE else None
     world.print(*compatibility_notes(config, bool(data.train.weights)))
-    world.print(*config.patience_warning(total), file=sys.stderr)
+    warnings = patience_warning(setup.resolved.stopping, setup.resolved.validation, total)
+    world.print(*warnings, file=sys.stderr)
     with zero_init(setup.settings, mesh):
         model = setup.build_model()
     module = PipelineStage(model, mesh) if mesh.size("pipeline") > 1 else model

@@ -13,10 +13,10 @@ from pulse_train.checkpoint import background
 from pulse_train.checkpoint import format as checkpoint_format
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.checkpoint.manager import checkpoints_in, folder_for
-from pulse_train.config.parsing import parse
 from pulse_train.distributed.host_memory import free_host_memory
 from pulse_train.distributed.world import join_world
 from pulse_train.engine.engine import Engine
+from pulse_train.interop.parsing import parse
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, column, flags, train_on_rank
 

@@ -2,7 +2,7 @@ import pytest
 
 from pulse_train import TrainConfig, UserError
 from pulse_train.config.megatron import idle_flags
-from pulse_train.config.parsing import parse
+from pulse_train.interop.parsing import parse
 
 
 def parsed(tmp_path, text, *words):

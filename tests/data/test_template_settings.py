@@ -10,7 +10,6 @@ from transformers import AutoTokenizer
 from pulse_train.cli import dispatch
 from pulse_train.config.data import RecordOptions
 from pulse_train.config.options import amended
-from pulse_train.config.parsing import parse
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.account import account
 from pulse_train.data.formats.conversation import Conversation, Notes, Role, Turn
@@ -18,6 +17,7 @@ from pulse_train.data.templates.base import TRAINED
 from pulse_train.data.templates.choice import choose_template
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
 from pulse_train.errors import UserError
+from pulse_train.interop.parsing import parse
 from pulse_train.run import template_date
 from tests.compatibility.releases import RELEASES
 from tests.data.chat_styles import CHATML, LLAMA3, QWEN3, chat_tokenizer, published

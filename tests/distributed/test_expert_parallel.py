@@ -12,8 +12,8 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from pulse_train import EvalConfig, TrainConfig, TrainingError, UserError, evaluate
 from pulse_train.distributed.layout import Layout, ModelShape
 from pulse_train.engine.engine import Engine
-from pulse_train.engine.settings import choose_zero_stage
-from pulse_train.engine.user_config import adopt
+from pulse_train.interop.deepspeed_config import adopt
+from pulse_train.planning.zero_stage import choose_zero_stage
 from tests.support.dialogues import write_jsonl
 from tests.support.models import as_in_files, make_model, reference_loss, reference_model
 from tests.support.ranks import on_ranks

@@ -9,7 +9,7 @@ import torch
 
 from pulse_train import TrainConfig, UserError, train
 from pulse_train.engine.internals import deepspeed
-from pulse_train.engine.user_config import adopt, read_user_config
+from pulse_train.interop.deepspeed_config import adopt, read_user_config
 from pulse_train.optim.schedule import learning_rate
 from tests.support.runs import assert_same_run, column, run
 

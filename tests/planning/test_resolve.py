@@ -11,7 +11,7 @@ import yaml
 from pulse_train import TrainConfig
 from pulse_train.config.megatron import IdleOptions, ShapeOptions, SynonymOptions
 from pulse_train.config.model import PrecisionOptions
-from pulse_train.config.parsing import parse
+from pulse_train.interop.parsing import parse
 from pulse_train.planning.hardware import Processes
 from pulse_train.planning.resolve import resolve
 from pulse_train.weights.folders import find_folders

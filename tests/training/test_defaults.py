@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from pulse_train import EvalConfig, TrainConfig, TrainingError, UserError, evaluate, train
 from pulse_train.cli import dispatch
-from pulse_train.config.parsing import parse, to_yaml
+from pulse_train.config.parsing import to_yaml
+from pulse_train.interop.parsing import parse
 from pulse_train.planning.defaults import with_run_defaults
 from pulse_train.planning.learning_rates import usual_rate
 from tests.losses.test_objectives import examples_of

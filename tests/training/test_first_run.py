@@ -13,9 +13,9 @@ import yaml
 from pulse_train import TrainConfig, UserError, evaluate, train
 from pulse_train.cli import dispatch
 from pulse_train.config.data import DataOptions
-from pulse_train.config.parsing import parse
 from pulse_train.data.dataset.loading import load_data
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
+from pulse_train.interop.parsing import parse
 from tests.planning.estimator.conftest import LLAMA_2_7B
 from tests.support.dialogues import write_jsonl
 from tests.support.models import make_model

@@ -14,7 +14,7 @@ from pulse_train.cli import dispatch
 from pulse_train.config.options import explicit
 from pulse_train.config.plan import PlanConfig
 from pulse_train.distributed.host_memory import host_memory
-from pulse_train.engine.user_config import adopt
+from pulse_train.interop.deepspeed_config import adopt
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.registry import spec_of
 from pulse_train.planning import hardware

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import pulse_train
 from pulse_train import EvalConfig, TrainConfig, TrainingError, UserError
-from pulse_train.config.parsing import parse
+from pulse_train.interop.parsing import parse
 from pulse_train.weights.model_source import ModelSource
 from tests.support.dialogues import dialogue, random_dialogues, write_jsonl
 from tests.support.models import make_model, reference_loss, reference_model

@@ -12,9 +12,9 @@ from pulse_train.config.options import explicit
 from pulse_train.config.plan import PlanConfig
 from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.layout import Layout, valid_layouts
-from pulse_train.engine.settings import choose_zero_stage
 from pulse_train.errors import UserError
 from pulse_train.planning.estimator.job import SWITCHES, Candidate, Job
+from pulse_train.planning.zero_stage import check_expert_parallel
 
 #: A micro-batch of more tokens than this on a rank is no faster for each token.
 _MOST_TOKENS = 32768
@@ -68,8 +68,8 @@ def _can_run(job: Job, candidate: Candidate) -> bool:
 def _as_training_takes(job: Job, config: PlanConfig) -> dict[str, Any]:
     """Return the given options and those that they imply. Refuse what training would refuse."""
     spec, given = job.model.spec, fixed_options(config)
-    if (expert := config.expert_model_parallel_size) > 1:
-        choose_zero_stage(config, config.gpus)  # Refuses what expert parallelism rules out.
+    expert = config.expert_model_parallel_size
+    check_expert_parallel(config)
     if (job.width < 4 or config.offload_optimizer or expert > 1) and given.get("zero_stage") == 0:
         given["zero_stage"] = 1
     if given.get("offload_param") and (stage := given.setdefault("zero_stage", 3)) < 3:

@@ -5,12 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from pulse_train.config.options import parse_number
+from pulse_train.config.options import TRUTH, parse_number
 from pulse_train.errors import UserError
-
-#: The words that transformers' command line takes as the value of a switch.
-TRUTH = dict.fromkeys(("true", "yes", "t", "y", "1"), True)
-TRUTH |= dict.fromkeys(("false", "no", "f", "n", "0"), False)
 
 
 class Epoch(NamedTuple):

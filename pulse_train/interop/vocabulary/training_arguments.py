@@ -4,12 +4,11 @@ A field whose name and meaning are ours too, such as `weight_decay`, needs no ro
 """
 
 import re
-from typing import get_args
 
-from pulse_train.config.output import ReportOptions
-from pulse_train.config.vocabulary import steps
-from pulse_train.config.vocabulary.settings import Settings
-from pulse_train.config.vocabulary.terms import (
+from pulse_train.config.output import TRACKERS
+from pulse_train.interop.vocabulary import steps
+from pulse_train.interop.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.terms import (
     IDLE,
     NO_EFFECT,
     Meaning,
@@ -26,7 +25,6 @@ from pulse_train.config.vocabulary.terms import (
     same,
 )
 
-TRACKERS = get_args(get_args(ReportOptions.__annotations__["report_to"])[0])
 OTHER_TRACKER = f"The trackers are {' and '.join(TRACKERS)}."
 _RESUMES = differs("A run resumes from what is in --save. To start again, give a new folder.")
 _SHUFFLES = differs("Each epoch is shuffled, and all of it is trained.")

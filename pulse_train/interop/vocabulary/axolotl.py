@@ -4,10 +4,10 @@ import os
 import re
 from dataclasses import replace
 
-from pulse_train.config.vocabulary import steps, training_arguments, trl
-from pulse_train.config.vocabulary.datasets import DataSets
-from pulse_train.config.vocabulary.settings import Settings
-from pulse_train.config.vocabulary.terms import (
+from pulse_train.interop.vocabulary import steps, training_arguments, trl
+from pulse_train.interop.vocabulary.datasets import DataSets
+from pulse_train.interop.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.terms import (
     IDLE,
     NO_EFFECT,
     Meaning,

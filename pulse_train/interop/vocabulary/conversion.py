@@ -8,10 +8,11 @@ from typing import Any
 
 from pulse_train.config.config_file import Entry
 from pulse_train.config.options import flag
-from pulse_train.config.vocabulary.settings import Measure, Settings
-from pulse_train.config.vocabulary.steps import gpus_per_batch
-from pulse_train.config.vocabulary.terms import Meaning, Verdict
-from pulse_train.config.vocabulary.translation import (
+from pulse_train.errors import UserError
+from pulse_train.interop.vocabulary.settings import Measure, Settings
+from pulse_train.interop.vocabulary.steps import gpus_per_batch
+from pulse_train.interop.vocabulary.terms import Meaning, Verdict
+from pulse_train.interop.vocabulary.translation import (
     TRL,
     Tool,
     add,
@@ -20,8 +21,7 @@ from pulse_train.config.vocabulary.translation import (
     translate,
     with_defaults,
 )
-from pulse_train.config.vocabulary.trl import prefers
-from pulse_train.errors import UserError
+from pulse_train.interop.vocabulary.trl import prefers
 
 #: A converted config begins with these.
 _FIRST = ("model", "save", "objective", "data_path", "valid_data_path", "split")

@@ -4,8 +4,8 @@ import math
 
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.options import flag
-from pulse_train.config.vocabulary.settings import Settings
-from pulse_train.config.vocabulary.terms import NO_EFFECT, Meaning, Term, differs, means, refused
+from pulse_train.interop.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.terms import NO_EFFECT, Meaning, Term, differs, means, refused
 
 #: Each tool's names for the same setting.
 _PACKING = ("packing", "neat_packing", "sample_packing")

@@ -11,11 +11,11 @@ from pulse_train.config.config_file import Entry
 from pulse_train.config.options import Options, accepted_names, flag
 from pulse_train.config.runs import TrainConfig
 from pulse_train.config.spelling import intended
-from pulse_train.config.vocabulary import trl
-from pulse_train.config.vocabulary.conversion import as_flags
-from pulse_train.config.vocabulary.settings import Epoch, Settings
-from pulse_train.config.vocabulary.terms import Meaning, Verdict
-from pulse_train.config.vocabulary.translation import (
+from pulse_train.interop.vocabulary import trl
+from pulse_train.interop.vocabulary.conversion import as_flags
+from pulse_train.interop.vocabulary.settings import Epoch, Settings
+from pulse_train.interop.vocabulary.terms import Meaning, Verdict
+from pulse_train.interop.vocabulary.translation import (
     ACCEPTED,
     AXOLOTL,
     LLAMA_FACTORY,

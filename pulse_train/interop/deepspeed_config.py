@@ -6,7 +6,6 @@ from typing import Any
 import hjson
 
 from pulse_train import limits
-from pulse_train.config.data import FIRST_RELEASE
 from pulse_train.config.options import amended, explicit, flag
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError, did_you_mean
@@ -117,7 +116,7 @@ def adopt(
             raise UserError(f"{setting}: {error}") from None
         sources.setdefault(name, setting)
 
-    scheduler = config.compatible_with != FIRST_RELEASE and lookup(content, "scheduler.type")
+    scheduler = lookup(content, "scheduler.type")
     unused = ["optimizer.params.lr"] if scheduler and _sets_the_peak(content) else []
     for key, name in _FLAGS.items():
         if (value := lookup(content, key)) not in (None, "auto") and key not in unused:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from pulse_train.config.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.settings import Settings
 
 
 class Verdict(Enum):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from pulse_train.config.options import base_type, convert, rules_of
 from pulse_train.config.runs import TrainConfig
-from pulse_train.config.vocabulary import axolotl, llama_factory, trl
-from pulse_train.config.vocabulary.settings import Settings
-from pulse_train.config.vocabulary.terms import Meaning, Term, Verdict, same
 from pulse_train.errors import UserError
+from pulse_train.interop.vocabulary import axolotl, llama_factory, trl
+from pulse_train.interop.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.terms import Meaning, Term, Verdict, same
 
 OPTIONS = {field.name: field for field in fields(TrainConfig)}
 #: Several settings may add to these lists.

@@ -10,11 +10,11 @@ import pytest
 from pulse_train import EvalConfig, TrainConfig, UserError
 from pulse_train.config.data_commands import InspectConfig
 from pulse_train.config.options import explicit
-from pulse_train.config.parsing import parse
 from pulse_train.config.tools import ChatConfig, ExportConfig
-from pulse_train.config.vocabulary.settings import Settings
-from pulse_train.config.vocabulary.terms import Verdict
-from pulse_train.config.vocabulary.translation import (
+from pulse_train.interop.parsing import parse
+from pulse_train.interop.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.terms import Verdict
+from pulse_train.interop.vocabulary.translation import (
     ACCEPTED,
     AXOLOTL,
     LLAMA_FACTORY,

@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
-from pulse_train.config.vocabulary import axolotl, steps, training_arguments, trl
-from pulse_train.config.vocabulary.datasets import DataSets, data_path
-from pulse_train.config.vocabulary.settings import Settings
-from pulse_train.config.vocabulary.terms import (
+from pulse_train.errors import UserError
+from pulse_train.interop.vocabulary import axolotl, steps, training_arguments, trl
+from pulse_train.interop.vocabulary.datasets import DataSets, data_path
+from pulse_train.interop.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.terms import (
     IDLE,
     READ_ELSEWHERE,
     Meaning,
@@ -24,7 +25,6 @@ from pulse_train.config.vocabulary.terms import (
     same,
     when,
 )
-from pulse_train.errors import UserError
 from pulse_train.limits import load_json
 
 #: The registry's names for columns and tags, with ours.

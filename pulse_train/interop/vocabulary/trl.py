@@ -3,10 +3,10 @@
 import os
 import re
 
-from pulse_train.config.vocabulary import steps, training_arguments
-from pulse_train.config.vocabulary.datasets import DataSets, data_path, lost_slice
-from pulse_train.config.vocabulary.settings import Settings
-from pulse_train.config.vocabulary.terms import (
+from pulse_train.interop.vocabulary import steps, training_arguments
+from pulse_train.interop.vocabulary.datasets import DataSets, data_path, lost_slice
+from pulse_train.interop.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.terms import (
     IDLE,
     READ_ELSEWHERE,
     Meaning,

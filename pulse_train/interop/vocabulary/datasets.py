@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pulse_train.config.vocabulary.settings import Settings
-from pulse_train.config.vocabulary.terms import Meaning, Verdict
+from pulse_train.interop.vocabulary.settings import Settings
+from pulse_train.interop.vocabulary.terms import Meaning, Verdict
 
 #: Names that our readers take for a field or a speaker without being told.
 _UNDERSTOOD = {
