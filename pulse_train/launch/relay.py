@@ -1,4 +1,4 @@
-"""What the ranks of `--nproc` send as they run: rank 0's questions, and a notebook's output."""
+"""What the ranks of `--nproc` send as they run: questions, results and a notebook's output."""
 
 import codecs
 import os
@@ -12,7 +12,7 @@ _QUESTIONS = "PULSE_TRAIN_QUESTIONS"
 
 
 class Relay:
-    """The side of the process that starts the ranks."""
+    """Reads the pipes from the ranks, in the process that has started them."""
 
     def __init__(self) -> None:
         #: What to do when each source is ready. It raises `EOFError` once the source has ended.
@@ -34,12 +34,17 @@ class Relay:
         self._readers[ours] = reply
         return theirs, {_QUESTIONS: str(theirs.fileno())}
 
+    def listen(self, connection: Connection, receive: Callable[[Any], None]) -> None:
+        """Pass each value that arrives on `connection` to `receive`."""
+        self._readers[connection] = lambda: receive(connection.recv())
+
     def copy(self, pipe: IO[bytes], stream: IO[str]) -> None:
         """Write to `stream` what a rank writes to `pipe`."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
         def read() -> None:
-            if not (data := os.read(pipe.fileno(), 1 << 16)):
+            data = os.read(pipe.fileno(), 1 << 16)
+            if not data:
                 raise EOFError
             stream.write(decoder.decode(data))
             stream.flush()
@@ -57,6 +62,11 @@ class Relay:
                 del self._readers[source]
                 source.close()
         return bool(ready)
+
+    def drain(self) -> None:
+        """Take all that the ranks have sent so far."""
+        while self.serve(0):
+            pass
 
     def close(self) -> None:
         for source in self._readers:

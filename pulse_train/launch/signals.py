@@ -38,6 +38,25 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
             signal.signal(number, previous or signal.SIG_DFL)
 
 
+@contextmanager
+def postponing_ctrl_c() -> Iterator[None]:
+    """Deliver a first Ctrl-C only after the block. A second one interrupts it at once."""
+    pressed = False
+
+    def on_ctrl_c(_: int) -> None:
+        nonlocal pressed
+        if pressed:
+            raise KeyboardInterrupt
+        pressed = True
+        if process_info().rank == 0:
+            os.write(2, b"\nFinishing this call. Ctrl-C again stops at once, without saving.\n")
+
+    with handling([signal.SIGINT], on_ctrl_c):
+        yield
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
+
+
 class StopMonitor:
     """Records this rank's reasons to stop. After each step, the loop shares them with all ranks."""
 
