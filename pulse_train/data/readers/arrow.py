@@ -1,4 +1,8 @@
-"""Reads Parquet and Arrow files, a few rows at a time."""
+"""Reads Parquet and Arrow files, a few rows at a time.
+
+pyarrow does the decoding. This module keeps the memory bounded, refuses a row past the limits
+before it becomes Python objects, and gives each row the values that it had before it was stored.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -16,7 +20,8 @@ from pulse_train.errors import UserError
 from pulse_train.limits import MAX_DEPTH, MAX_JSON_VALUES, too_deep
 
 #: The most rows that are decoded at once, and the most bytes that they could take at worst.
-_ROWS, _BYTES = 256, 1 << 26
+_ROWS = 256
+_BYTES = 1 << 26
 _LISTS = pyarrow.ListArray, pyarrow.LargeListArray, pyarrow.FixedSizeListArray
 
 
@@ -31,19 +36,11 @@ def read_table(path: Path, name: str, magic: bytes) -> Iterator[tuple[RawRecord,
                 raise too_deep(name)
             for rows in _slices(batch):
                 _check_row(rows, name, number + 1)
-                size, kinds = rows.nbytes // len(rows) + 1, {f.name: f.type for f in rows.schema}
+                size = rows.nbytes // len(rows) + 1
+                types = {column.name: column.type for column in rows.schema}
                 for row in rows.to_pylist():
                     number += 1
-                    value: Any
-                    try:
-                        value = {
-                            key: _original_value(row[key], kind) for key, kind in kinds.items()
-                        }
-                        for key, feature in classes.items():
-                            value[key] = _class_names(value[key], feature)
-                    except BadRecord as error:
-                        value = error
-                    yield RawRecord(number, value, size), number / total
+                    yield RawRecord(number, _record(row, types, classes), size), number / total
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is cut off or damaged ({cause}). Copy it again.") from None
@@ -51,6 +48,19 @@ def read_table(path: Path, name: str, magic: bytes) -> Iterator[tuple[RawRecord,
         raise UserError(
             f"{name} has a value, such as a date, that is out of range ({error}). Drop its column."
         ) from None
+
+
+def _record(
+    row: dict[str, Any], types: dict[str, Any], classes: dict[str, Any]
+) -> dict[str, Any] | BadRecord:
+    """A row with its original values, and with names in place of the numbers of classes."""
+    try:
+        record = {key: _original_value(row[key], kind) for key, kind in types.items()}
+        for key, feature in classes.items():
+            record[key] = _class_names(record[key], feature)
+    except BadRecord as error:
+        return error
+    return record
 
 
 def _batches(path: Path, name: str, magic: bytes) -> tuple[Iterable[Any], int]:
@@ -63,7 +73,7 @@ def _batches(path: Path, name: str, magic: bytes) -> tuple[Iterable[Any], int]:
 
 
 def _arrow_batches(path: Path, magic: bytes) -> Iterable[Any]:
-    """They come one by one, because those of a compressed file take memory."""
+    """An Arrow file's batches, read one by one, because a compressed one takes memory."""
     mapped = pyarrow.memory_map(str(path))
     if not magic.startswith(b"ARROW1"):
         return pyarrow.ipc.open_stream(mapped)
@@ -72,7 +82,7 @@ def _arrow_batches(path: Path, magic: bytes) -> Iterable[Any]:
 
 
 def _parquet_batches(file: Any, name: str) -> Iterator[Any]:
-    """The sizes in the file's footer decide how many rows are decoded at once."""
+    """A Parquet file's batches. The sizes in its footer decide how many rows each has."""
     first_row = 1
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
@@ -105,22 +115,23 @@ def _slices(batch: Any) -> Iterator[Any]:
     for start in range(0, len(batch), _ROWS):
         rows = batch.slice(start, _ROWS)
         is_small = rows.nbytes <= records.MAX_CHARACTERS
-        if is_small and _values(rows) <= MAX_JSON_VALUES:
+        if is_small and _count_values(rows) <= MAX_JSON_VALUES:
             yield rows
         else:
             yield from (rows.slice(number, 1) for number in range(len(rows)))
 
 
 def _check_row(rows: Any, name: str, number: int) -> None:
+    """Refuse a row past the limits. `_slices` puts any such row into a slice of its own."""
     if len(rows) > 1:
         return
     if rows.nbytes > records.MAX_CHARACTERS:
         raise records.too_large(name, number)
-    if _values(rows) > MAX_JSON_VALUES:
+    if _count_values(rows) > MAX_JSON_VALUES:
         raise records.too_many_values(name, number)
 
 
-def _values(rows: Any) -> int:
+def _count_values(rows: Any) -> int:
     """The number of values in a batch's columns, at all levels."""
     arrays, count = list(rows.columns), 0
     while arrays:

@@ -1,4 +1,8 @@
-"""Reads the records of one file. The content decides what kind of file it is."""
+"""Reads the records of one file. The content decides what kind of file it is.
+
+A Megatron index, Parquet and Arrow have magic bytes. Anything else is text, whose first lines show
+whether it is JSON, a table or plain text. The suffix matters only where they are ambiguous.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -16,6 +20,11 @@ from pulse_train.errors import UserError
 
 _HEAD_CHARACTERS = 1 << 18
 _ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+#: A whole list of messages on one line, which is one record and not an array of records.
+_LINE_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content|from)".*\]$')
+_START_OF_ARRAY = re.compile(r"\s*\[\s*(\{|\[\s*[{\[]|\]\s*$|$)")
+#: Python's quotes count too, so that such a line is reported and not trained as plain text.
+_START_OF_OBJECT = re.compile(r"""\{\s*["']""")
 
 
 class FileReader:
@@ -24,8 +33,12 @@ class FileReader:
     def __init__(
         self, file: DataFile, options: RecordOptions, is_format: Callable[[list[str]], bool]
     ) -> None:
-        self._path, self._name, self._suffix_kind = file.path, file.name, file.suffix_kind()
-        self._options, self._is_format, self._from_memory = options, is_format, file.from_memory
+        self._path = file.path
+        self._name = file.name
+        self._suffix_kind = file.suffix_kind()
+        self._from_memory = file.from_memory
+        self._options = options
+        self._is_format = is_format
         #: The share of the file that has been read.
         self.progress = 0.0
         self.notes = Notes()
@@ -77,44 +90,55 @@ class FileReader:
                 yield record
 
     def _text_records(self, text: IO[str], head: str) -> Iterator[RawRecord]:
-        first_lines = head.split("\n", tables.HEADER_LINES)[: tables.HEADER_LINES]
-        nonblank = [line.strip() for line in first_lines if line.strip()]
+        """Choose the reader for a text that starts with `head`."""
+        head_lines = head.split("\n")
+        nonblank = [line.strip() for line in head_lines[: tables.HEADER_LINES] if line.strip()]
         if not nonblank:
             return self._plain_text(text)
-        if re.match(r'\[\s*\{\s*"(role|content|from)".*\]$', nonblank[0]):
+        if _LINE_OF_MESSAGES.match(nonblank[0]):
             return json_text.read_lines(text, self._name)
-        if re.match(r"\s*\[\s*(\{|\[\s*[{\[]|\]\s*$|$)", head) or _is_multiline_object(nonblank):
+        if _START_OF_ARRAY.match(head) or _is_multiline_object(nonblank):
             return json_text.read_values(text, self._name)
-        objects = sum(bool(re.match(r"""\{\s*["']""", line)) for line in nonblank)
-        if nonblank[0].startswith('{"') or objects * 2 > len(nonblank):
+        objects = [line for line in nonblank if _START_OF_OBJECT.match(line)]
+        if nonblank[0].startswith('{"') or len(objects) * 2 > len(nonblank):
             return json_text.read_lines(text, self._name)
-        header = tables.find_header(first_lines, self._is_format, self._suffix_kind)
-        has_table_suffix = self._suffix_kind in ("csv", "tsv")
-        may_be_text = self._suffix_kind == "other" and not self._options.text_unit
-        apparent = tables.apparent_header(head.split("\n")) if may_be_text else None
-        # Prose can also have a line such as "text, and more".
-        if header and (
-            has_table_suffix or header == apparent or tables.is_regular(head.split("\n"), header)
-        ):
-            if above := sum(bool(line.strip()) for line in first_lines[: header.line - 1]):
-                self.notes["lines above the header, not read"] = above
+        header = self._table_header(head_lines)
+        if header:
+            above = [line for line in head_lines[: header.line - 1] if line.strip()]
+            if above:
+                self.notes["lines above the header, not read"] = len(above)
             return tables.read_rows(text, self._name, header)
-        if has_table_suffix or apparent:
-            candidates = [apparent] if apparent else tables.header_candidates(first_lines)
-            widest = max(candidates, key=lambda header: len(header.columns), default=None)
-            raise UserError(
-                f"{self._name}: no header names the fields of a record; the columns seem to be "
-                f"{widest.columns if widest else []!r:.200}. Add a header such as "
-                "prompt,completion or text, or map yours with --field, as in --field "
-                "question=prompt answer=completion."
-                + " If it is plain text, say so with --text-unit line."
-                * (not has_table_suffix)
-            )
         if self._suffix_kind == "json":
             # It is better to report broken JSON than to train on it as plain text.
             read = json_text.read_values if nonblank[0][0] == "[" else json_text.read_lines
             return read(text, self._name)
         return self._plain_text(text)
+
+    def _table_header(self, head_lines: list[str]) -> tables.Header | None:
+        """The header, or None if the text is no table. A table of unknown columns is refused."""
+        first_lines = head_lines[: tables.HEADER_LINES]
+        header = tables.find_header(first_lines, self._is_format, self._suffix_kind)
+        has_table_suffix = self._suffix_kind in ("csv", "tsv")
+        apparent = None
+        if self._suffix_kind == "other" and not self._options.text_unit:
+            apparent = tables.apparent_header(head_lines)
+        # Prose can also have a line such as "text, and more".
+        if header and (
+            has_table_suffix or header == apparent or tables.is_regular(head_lines, header)
+        ):
+            return header
+        if not (has_table_suffix or apparent):
+            return None
+        candidates = [apparent] if apparent else tables.header_candidates(first_lines)
+        columns = max((each.columns for each in candidates), key=len, default=[])
+        message = (
+            f"{self._name}: no header names the fields of a record; the columns seem to be "
+            f"{columns!r:.200}. Add a header such as prompt,completion or text, or map yours with "
+            "--field, as in --field question=prompt answer=completion."
+        )
+        if not has_table_suffix:
+            message += " If it is plain text, say so with --text-unit line."
+        raise UserError(message)
 
     def _plain_text(self, text: IO[str]) -> Iterator[RawRecord]:
         self.notes["files read as plain text"] = 1

@@ -23,6 +23,8 @@ _NOT_DATA = re.compile(
 
 
 class DataFile(NamedTuple):
+    """One file of records."""
+
     #: The name that messages use.
     name: str
     path: Path
@@ -31,17 +33,23 @@ class DataFile(NamedTuple):
 
     def parts(self) -> list[Path]:
         """Its files on disk: one, or the .idx and the .bin of a Megatron data set."""
-        return [self.path, self.path.with_suffix(".bin")][: 1 + (self.path.suffix == ".idx")]
+        if self.path.suffix == ".idx":
+            return [self.path, self.path.with_suffix(".bin")]
+        return [self.path]
 
     def suffix_kind(self) -> str:
         """`csv`, `tsv`, `json` or `other`. It is used only where the content is ambiguous."""
         match = re.search(
             r"\.(?:([ct]sv)|jsonl?|ndjson)(\.(gz|zstd?|bz2|xz))?$", self.path.name, re.I
         )
-        return "other" if not match else (match[1] or "json").lower()
+        if not match:
+            return "other"
+        return (match[1] or "json").lower()
 
 
 class FoundFiles(NamedTuple):
+    """The files that one data path names."""
+
     files: list[DataFile]
     #: The names of the files in a folder that are not data.
     passed_over: list[str]
@@ -52,6 +60,7 @@ def exists(path: str) -> bool:
 
 
 def is_prepared(path: str) -> bool:
+    """Whether `path` is a folder that `data prepare` wrote."""
     return any(Path(path).expanduser().glob(MANIFESTS))
 
 
@@ -79,7 +88,8 @@ def find_files(path: str, split: str) -> FoundFiles:
     if not found.files:
         raise UserError(f"{path} is empty: it holds no data files.")
     # A .bin and its .idx count once, and so does a file that ** matches along with its folder.
-    return FoundFiles(list({file.path: file for file in found.files}.values()), found.passed_over)
+    by_path = {file.path: file for file in found.files}
+    return FoundFiles(list(by_path.values()), found.passed_over)
 
 
 def _in_own(match: str, pattern: str) -> bool:
@@ -91,6 +101,7 @@ def _in_own(match: str, pattern: str) -> bool:
 
 
 def _collect(name: str, split: str, found: FoundFiles) -> None:
+    """Add the file `name` to `found`, or the files in the folder `name`."""
     path = Path(name).expanduser()
     if not path.is_dir():
         if path.exists() and not path.is_file():

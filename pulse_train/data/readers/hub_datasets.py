@@ -22,12 +22,14 @@ def is_hub_name(path: str) -> bool:
 
 
 def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote `folder`."""
     return (folder / "dataset_dict.json").exists() or (
         (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
     )
 
 
 def hub_files(path: str, split: str) -> list[tuple[str, Path]]:
+    """Download a data set. Return each of its Arrow files, with its name for messages."""
     import datasets
 
     match = _NAME.fullmatch(path.removeprefix("hf:"))
@@ -64,6 +66,7 @@ def saved_files(path: str, split: str) -> list[tuple[str, Path]]:
 
 
 def _files(path: str, loaded: Any, split: str, form: str) -> list[tuple[str, Path]]:
+    """The files of `split`. `form` shows the user how to name another split, as in `a/b@SPLIT`."""
     if isinstance(loaded, dict):
         known = [name for name in _SPLIT_ALIASES.get(split, (split,)) if name in loaded]
         if not known:

@@ -27,6 +27,8 @@ _BATCH_ROWS = 1024
 
 @dataclass
 class GivenData:
+    """The temporary files that hold the training and validation data of a Python call."""
+
     training: DataFile | None = None
     #: By the name of their set.
     validation: dict[str, DataFile] = field(default_factory=dict)
@@ -63,7 +65,7 @@ def read_rows(path: Path, name: str) -> Iterator[tuple[RawRecord, float]]:
 
 
 def _write(name: str, data: Any, path: Path) -> DataFile:
-    _check_kind(name, data)
+    check_kind(name, data)
     is_dataset = _is_a(data, "datasets", "Dataset")
     try:
         # A transform changes the rows as they are read, and the Arrow table does not show that.
@@ -73,7 +75,7 @@ def _write(name: str, data: Any, path: Path) -> DataFile:
             rows = _frame_rows(name, data) if _is_a(data, "pandas", "DataFrame") else data
             # Half of a surrogate pair becomes its JSON escape, and is reported as in any file.
             with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(_line(row) + "\n" for row in rows)
+                file.writelines(row_as_json(row) + "\n" for row in rows)
     except OSError as error:
         raise UserError(
             f"Cannot copy {name} to {path.parent}: {error.strerror or error}. Make room, or name "
@@ -82,7 +84,8 @@ def _write(name: str, data: Any, path: Path) -> DataFile:
     return DataFile(name, path, from_memory=True)
 
 
-def _check_kind(name: str, data: Any) -> None:
+def check_kind(name: str, data: Any) -> None:
+    """Refuse `data` unless it is a non-empty collection of rows. `name` is its argument's name."""
     wanted = f"{name} takes a datasets.Dataset, a list of dicts or a pandas DataFrame"
     if isinstance(data, str | bytes | PurePath):
         key = "valid_data_path" if name.startswith("valid") else "data_path"
@@ -93,14 +96,12 @@ def _check_kind(name: str, data: Any) -> None:
             "are splits, choose one. If they are columns, give datasets.Dataset.from_dict of it."
         )
     if not (isinstance(data, Sized) and isinstance(data, Iterable)):
-        stream = " Make a list of it; of an endless stream, of its first rows."
-        raise UserError(f"{wanted}, not a {type(data).__name__}." + stream * _has_rows(data))
+        message = f"{wanted}, not a {type(data).__name__}."
+        if isinstance(data, Iterable) or hasattr(data, "__getitem__"):
+            message += " Make a list of it; of an endless stream, of its first rows."
+        raise UserError(message)
     if not len(data):
         raise UserError(f"{name} is empty: it holds no records.")
-
-
-def _has_rows(data: Any) -> bool:
-    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
@@ -109,7 +110,7 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 
 def _write_arrow(dataset: Any, path: Path) -> None:
-    """Its own files will not do: after `filter`, `shuffle` or `select` they hold other rows."""
+    """Copy a `Dataset`'s rows. After `filter`, `shuffle` or `select`, its own files hold others."""
     import pyarrow
 
     if not dataset.format["output_all_columns"]:
@@ -121,8 +122,9 @@ def _write_arrow(dataset: Any, path: Path) -> None:
 
 
 def _frame_rows(name: str, frame: Any) -> Iterator[dict[Any, Any]]:
-    for column in frame.columns[frame.columns.duplicated()]:
-        raise UserError(f"{name} has two columns called {column!r}. Drop or rename one.")
+    repeated = list(frame.columns[frame.columns.duplicated()])
+    if repeated:
+        raise UserError(f"{name} has two columns called {repeated[0]!r}. Drop or rename one.")
     # One empty cell turns a column of integers into floats, and an answer of 4 into 4.0.
     columns = [
         cells.convert_dtypes() if cells.dtype.kind == "f" and cells.hasnans else cells
@@ -131,7 +133,8 @@ def _frame_rows(name: str, frame: Any) -> Iterator[dict[Any, Any]]:
     return (dict(zip(frame.columns, row, strict=True)) for row in zip(*columns, strict=True))
 
 
-def _line(row: Any) -> str:
+def row_as_json(row: Any) -> str:
+    """One line of JSON: the row as an object, or a string that says why it cannot be one."""
     if isinstance(row, list) and row and isinstance(row[0], Mapping):
         row = {"messages": row}
     if not isinstance(row, Mapping):
@@ -155,9 +158,10 @@ def _nan_as_none(constant: str) -> float | None:
     return None if constant == "NaN" else float(constant)
 
 
-def _plain(value: Any) -> Any:
-    """What stands in JSON for a value of another type."""
-    if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):
+def _json_value(value: Any) -> Any:
+    """Convert a value that the json module does not know, such as an array or a date."""
+    pandas = sys.modules.get("pandas")
+    if pandas and (value is pandas.NA or value is pandas.NaT):
         return None
     if hasattr(value, "tolist"):  # Arrays, tensors and their scalars.
         return value.tolist()
@@ -170,4 +174,4 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_json_value)

@@ -73,6 +73,7 @@ def _ends_early(error: json.JSONDecodeError) -> bool:
 
 
 def read_lines(text: IO[str], name: str) -> Iterator[RawRecord]:
+    """Yield each line that is not blank. A worker parses it later."""
     for number, line in lines(text, name):
         if line and not line.isspace():
             yield RawRecord(number, line, len(line))
@@ -82,9 +83,11 @@ def read_values(text: IO[str], name: str) -> Iterator[RawRecord]:
     """Yield the items of an array, or consecutive objects, without loading the whole file."""
     buffer = _TextBuffer(text, name)
     in_array = False
-    while character := buffer.peek():
-        if character == "," or character == ("]" if in_array else "["):
-            in_array ^= character != ","
+    for character in iter(buffer.peek, ""):
+        if character == ",":
+            buffer.take(1)
+        elif character == ("]" if in_array else "["):
+            in_array = not in_array
             buffer.take(1)
         else:
             yield buffer.value()
@@ -101,12 +104,14 @@ class _TextBuffer:
 
     def peek(self) -> str:
         """Skip white space and return the next character, or "" at the end."""
-        while not (match := _NOT_SPACE.search(self._buffer, self._position)):
+        while True:
+            match = _NOT_SPACE.search(self._buffer, self._position)
+            if match:
+                self.take(match.start() - self._position)
+                return match[0]
             self.take(len(self._buffer) - self._position)
             if not self._read_more():
                 return ""
-        self.take(match.start() - self._position)
-        return match[0]
 
     def take(self, count: int) -> str:
         taken = self._buffer[self._position : self._position + count]
@@ -115,6 +120,7 @@ class _TextBuffer:
         return taken
 
     def value(self) -> RawRecord:
+        """Take the next JSON value, as text."""
         while True:
             try:
                 size = _SCANNER.raw_decode(self._buffer, self._position)[1] - self._position

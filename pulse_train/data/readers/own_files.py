@@ -33,7 +33,7 @@ def is_own(path: Path) -> bool:
 
 
 def _is_run(folder: Path) -> bool:
-    """Any of three files tells, since one may be damaged or not yet written."""
+    """Whether `folder` is a run directory. One of three files is enough, as two may be missing."""
     return (folder / "deepspeed.resolved.json").exists() or any(
         _begins(folder / name, _RUN_JSON) for name in ("data.json", "run.json")
     )

@@ -20,6 +20,8 @@ _LONG_DOTTED_KEY = re.compile(
 
 
 class DatasetRegistry:
+    """The data sets in a `--datasets-file`. Each is a TOML table with its splits and file names."""
+
     def __init__(self, file: str) -> None:
         self._file = file
         try:
@@ -61,11 +63,10 @@ class DatasetRegistry:
         for candidate in candidates:
             if candidate.exists():
                 return str(candidate)
-        hint = "" if data else " DATA_DIR is not set, so it stands for the registry's folder."
-        raise UserError(
-            f"{place}: there is no {' and no '.join(map(str, candidates[:2]))}."
-            + hint * ("{DATA_DIR}" in table.get("root", ""))
-        )
+        message = f"{place}: there is no {' and no '.join(map(str, candidates[:2]))}."
+        if not data and "{DATA_DIR}" in table.get("root", ""):
+            message += " DATA_DIR is not set, so it stands for the registry's folder."
+        raise UserError(message)
 
     def _table(self, name: str) -> dict:
         names = [key for key, table in self._tables.items() if isinstance(table, dict)]
@@ -88,6 +89,7 @@ class DatasetRegistry:
 
 
 def _fill(pattern: str, values: dict[str, str], place: str) -> str:
+    """Replace each `{name}` in `pattern` with its value. `place` is for the error message."""
     for word in re.findall(r"\{(.*?)\}", pattern):
         if word not in values:
             allowed = " and ".join(f"{{{name}}}" for name in values)

@@ -30,6 +30,8 @@ class DataSource:
 
 
 class AllSources(NamedTuple):
+    """The sources of a run's training data, and of each validation and test set."""
+
     training: list[DataSource]
     #: By the name of their set.
     validation: dict[str, list[DataSource]]
@@ -47,12 +49,13 @@ def find_sources(options: DataOptions, given: GivenData | None = None) -> AllSou
 
 def with_given(found: AllSources, given: GivenData) -> AllSources:
     """Add the data that the Python API was given. Its validation sets come first."""
-    for name in given.validation.keys() & found.validation.keys():
+    in_both = given.validation.keys() & found.validation.keys()
+    if in_both:
         raise UserError(
-            f"valid_data and the config both have a set called {name}. Name one otherwise, as in "
-            'valid_data={"mine": rows}.'
+            f"valid_data and the config both have a set called {min(in_both)}. Name one "
+            'otherwise, as in valid_data={"mine": rows}.'
         )
-    training = [DataSource(file.name, files=[file]) for file in filter(None, [given.training])]
+    training = [DataSource(given.training.name, files=[given.training])] if given.training else []
     sets = {name: [DataSource(file.name, files=[file])] for name, file in given.validation.items()}
     return AllSources(training + found.training, sets | found.validation, found.test)
 
@@ -88,6 +91,7 @@ def testing_sets(options: DataOptions) -> dict[str, list[DataSource]]:
 
 
 def _weighted(entries: list[str]) -> list[tuple[Fraction | None, str]]:
+    """Read `--data-path` as pairs of a weight and a path. Either all have a weight, or none."""
     words = []
     for entry in entries:
         # A config file may have "0.7 a.jsonl" as one string.
@@ -109,6 +113,7 @@ def _weighted(entries: list[str]) -> list[tuple[Fraction | None, str]]:
 
 
 def _named(entries: list[str], default: str) -> dict[str, list[DataSource]]:
+    """Read entries of the form `[NAME=]PATH` into sets. `default` is the name of the unnamed."""
     sets: dict[str, list[DataSource]] = {}
     for entry in entries:
         name, named, path = entry.partition("=")
@@ -125,6 +130,7 @@ def _named(entries: list[str], default: str) -> dict[str, list[DataSource]]:
 def _registered(
     options: DataOptions, flag: str, entries: list[str], split: str
 ) -> list[DataSource]:
+    """Read entries of the form `[FRACTION:]NAME`, whose files `--datasets-file` knows."""
     if not entries:
         return []
     if options.datasets_file is None:

@@ -1,4 +1,9 @@
-"""Reads CSV and similar tables: finds the header and the separator, then reads the rows."""
+"""Reads CSV and similar tables: finds the header and the separator, then reads the rows.
+
+The csv module does the parsing. Its `Sniffer` would guess from statistics, so the header is found
+by its meaning instead: it is the first line that some separator splits into the fields of a record
+format. Lines above it, such as a title, are skipped.
+"""
 
 import csv
 import re
@@ -28,6 +33,8 @@ _USUAL_NAME = re.compile(
 
 
 class Header(NamedTuple):
+    """The line that names a table's columns, split at one separator."""
+
     #: The first line is 1.
     line: int
     separator: str
@@ -43,7 +50,7 @@ def header_candidates(head: list[str]) -> Iterator[Header]:
             found = []
             for separator in _SEPARATORS:
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                padded = line.count(separator + " ") == line.count(separator) > 0
+                padded = separator in line and line.count(separator + " ") == line.count(separator)
                 found.append(Header(number, separator, [cell.strip() for cell in cells], padded))
             yield from sorted(found, key=lambda header: -len(header.columns))
 
@@ -104,10 +111,11 @@ def is_regular(head: list[str], header: Header, share: float = 0.5) -> bool:
     except csv.Error:
         return False
     width = len(header.columns)
-    return width > 1 and counts.count(width) >= share * len(counts) > 0
+    return width > 1 and bool(counts) and counts.count(width) >= share * len(counts)
 
 
 def read_rows(text: IO[str], name: str, header: Header) -> Iterator[RawRecord]:
+    """Yield each row below `header` as a dict, or as a `BadRecord` if its cells do not fit."""
     names = [column for column in header.columns if column]
     for column in names:
         if names.count(column) > 1:
@@ -150,8 +158,10 @@ def read_rows(text: IO[str], name: str, header: Header) -> Iterator[RawRecord]:
 def _record(header: Header, cells: list[str]) -> dict[str, str] | BadRecord:
     columns = header.columns
     needed = max(number for number, column in enumerate(columns, 1) if column)
+    has_further_text = any(cell.strip() for cell in cells[needed:])
     # With one column, a separator at the end of the line belongs to the text and needs quotes.
-    if len(cells) < needed or any(map(str.strip, cells[needed:])) or len(cells) > len(columns) == 1:
+    splits_only_column = len(columns) == 1 and len(cells) > 1
+    if len(cells) < needed or has_further_text or splits_only_column:
         return BadRecord(
             "bad_row",
             f"{len(cells)} cells under {needed} columns; the row is cut off, or a cell that holds "
