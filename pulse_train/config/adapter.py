@@ -12,9 +12,13 @@ class BaseOptions(Options):
 
     adapter: str | None = option(None, "a PEFT LoRA adapter to put on the model", "DIR_OR_HUB_ID")
     quantize: Literal["nf4", "int8", "none"] | None = option(
-        None, "keep the blocks' frozen weights in 4 or 8 bits (default: as the adapter was trained)"
+        None,
+        "QLoRA: keep the blocks' frozen weights in 4 or 8 bits (default: as the adapter was "
+        "trained)",
     )
-    double_quant: bool | None = option(None, "quantize nf4's scales too, unless --no-double-quant")
+    double_quant: bool | None = option(
+        None, "double quantization: quantize nf4's scales too, unless --no-double-quant"
+    )
 
 
 @dataclass(kw_only=True)
@@ -23,16 +27,20 @@ class LoraOptions(Options):
 
     lora_rank: int | None = option(None, "train a LoRA adapter of this rank", minimum=1)
     lora_alpha: float | None = option(
-        None, "the adapter is scaled by alpha / rank (default: twice the rank)", above=0
+        None,
+        "LoRA's alpha: the adapter is scaled by alpha / rank (default: twice the rank)",
+        above=0,
     )
     lora_dropout: float = option(
         0.0,
-        "on the adapter's input; an --adapter keeps its own, except under dpo, ipo and kto",
+        "dropout on the adapter's input; an --adapter keeps its own, except under dpo, ipo and kto",
         minimum=0,
         below=1,
     )
     lora_target_modules: list[str] = option(
-        [], "layers to adapt (default: all linear ones but the head and the router)", "NAME"
+        [],
+        "the layers that LoRA adapts (default: all linear ones but the head and the router)",
+        "NAME",
     )
     modules_to_save: list[str] = option(
         [], "modules to train whole beside the adapter, such as embed_tokens lm_head", "NAME"

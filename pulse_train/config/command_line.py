@@ -2,11 +2,12 @@
 
 import argparse
 import dataclasses
+import inspect
 import re
 import textwrap
 import typing
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NoReturn
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from pulse_train.config.config_file import Entry, plain_name
 from pulse_train.config.options import (
@@ -30,13 +31,24 @@ _LONG_HELP = 2 * len(MOST_NEEDED)
 _FLAG = re.compile(r"(--\w[\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
+class _TypedFlag(NamedTuple):
+    """A flag as the user typed it, with the words that follow it."""
+
+    #: Empty for the words that follow no flag.
+    typed: str
+    words: list[str]
+    #: Whether `=` joins the first word to the flag.
+    attached: bool = False
+
+    def entry(self) -> Entry:
+        """The value is `True` for no word, and a list for several."""
+        value = self.words[0] if len(self.words) == 1 else self.words or True
+        return Entry(plain_name(self.typed), value, self.typed)
+
+
 def flags_in(arguments: Sequence[str]) -> list[Entry]:
-    """Each flag with the words after it: `True` for none, and a list for several."""
-    return [
-        Entry(plain_name(typed), words[0] if len(words) == 1 else words or True, typed)
-        for typed, words, _ in _groups(arguments)
-        if typed
-    ]
+    """Each flag with its value, whoever's flag it is."""
+    return [each.entry() for each in _split_at_flags(arguments) if each.typed]
 
 
 def read_flags(
@@ -47,28 +59,38 @@ def read_flags(
     has_positional = any(rules_of(field).positional for field in dataclasses.fields(kind))
     ours: list[str] = []
     others: list[Entry] = []
-    for typed, words, attached in _groups(arguments):
-        name = plain_name(typed)
+    for given in _split_at_flags(arguments):
+        name, words = plain_name(given.typed), given.words
         field, negated = accepted.get(name, (None, False))
         is_switch = field is not None and base_type(field.type) is bool
-        truth = TRUTH.get(words[0].lower()) if words else None
-        # In `export --merge 1`, the 1 is a folder.
-        if has_positional and not attached and words and words[0].lower() not in ("true", "false"):
-            truth = None
-        if not typed:
+        is_ours = not is_shared(name, words) if field else name in ("config", "help")
+        truth = _truth_after(given, has_positional)
+        if not given.typed:
             ours += words
-        elif is_switch and field and truth is not None:
-            ours += [flag(field.name if truth != negated else f"no_{field.name}"), *words[1:]]
-        elif (field is None and name not in ("config", "help")) or (
-            field and is_shared(name, words)
-        ):
-            others += flags_in([f"{typed}={words[0]}", *words[1:]] if attached else [typed, *words])
-        elif is_switch and attached:
-            raise UserError(f"{typed} takes true or false, not {words[0]!r}.")
+        elif field and is_switch and truth is not None:
+            turns_on = truth != negated
+            ours += [flag(field.name if turns_on else f"no_{field.name}"), *words[1:]]
+        elif not is_ours:
+            others.append(given.entry())
+        elif is_switch and given.attached:
+            raise UserError(f"{given.typed} takes true or false, not {words[0]!r}.")
+        elif given.attached:
+            ours += [f"{flag(name)}={words[0]}", *words[1:]]
         else:
-            ours += [f"{flag(name)}={words[0]}", *words[1:]] if attached else [flag(name), *words]
+            ours += [flag(name), *words]
     namespace, left = _parser(kind, program).parse_known_args(ours)
     return vars(namespace), others, left
+
+
+def _truth_after(given: _TypedFlag, has_positional: bool) -> bool | None:
+    """The truth value that follows a flag, as in `--bf16 false`, if one does."""
+    if not given.words:
+        return None
+    word = given.words[0].lower()
+    # In `export --merge 1`, the 1 is a folder.
+    if has_positional and not given.attached and word not in ("true", "false"):
+        return None
+    return TRUTH.get(word)
 
 
 def is_shared(name: str, value: Any) -> bool:
@@ -80,24 +102,25 @@ def is_shared(name: str, value: Any) -> bool:
     return name == "deepspeed" and bool(words) and not isinstance(words[0], bool)
 
 
-def _groups(arguments: Sequence[str]) -> Iterator[tuple[str, list[str], bool]]:
-    """Each flag, its words, and whether `=` joins the first. Words before all flags have ""."""
-    typed, words, attached = "", list[str](), False
+def _split_at_flags(arguments: Sequence[str]) -> list[_TypedFlag]:
+    found = [_TypedFlag("", [])]
     for number, argument in enumerate(arguments):
-        match = _FLAG.fullmatch(argument)
-        if not match and argument not in ("--", "-h"):
-            words.append(argument)
-            continue
-        yield typed, words, attached
         if argument == "--":
-            typed, words = "", list(arguments[number:])
+            found.append(_TypedFlag("", list(arguments[number:])))
             break
-        typed, value = match.groups() if match else ("--help", None)
-        words, attached = [] if value is None else [value], value is not None
-    yield typed, words, attached
+        match = _FLAG.fullmatch("--help" if argument == "-h" else argument)
+        if match is None:
+            found[-1].words.append(argument)
+        elif match[2] is None:
+            found.append(_TypedFlag(match[1], []))
+        else:
+            found.append(_TypedFlag(match[1], [match[2]], attached=True))
+    return found
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises `UserError` where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. `{self.prog} --help` lists the flags.")
 
@@ -108,7 +131,7 @@ def _parser(kind: type[Options], program: str) -> argparse.ArgumentParser:
     summary, _, details = (kind.__doc__ or "").partition("\n")
     epilog = "Dashes and underscores are interchangeable. --no-FLAG turns a switch off."
     if "lr" in fields:
-        epilog += "\nThe flags of transformers, TRL and peft work too: see docs/switching.md."
+        epilog += "\nThe flags of transformers, TRL and peft work too: see docs/migrating.md."
     parser = _Parser(
         prog=program,
         usage=f"%(prog)s {''.join(positionals)}[--config FILE] [FLAG ...]",
@@ -119,7 +142,7 @@ def _parser(kind: type[Options], program: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
         add_help=False,
     )
-    for title, names in _sections(kind):
+    for title, names in sections(kind):
         group = parser.add_argument_group(title)
         for name in names:
             if name == "config":
@@ -132,46 +155,60 @@ def _parser(kind: type[Options], program: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _sections(kind: type[Options]) -> list[tuple[str, list[str]]]:
-    """The headings of `--help` with their options. argparse leaves out one that shows none."""
-    names = [field.name for field in dataclasses.fields(kind)]
+def sections(kind: type[Options]) -> list[tuple[str, list[str]]]:
+    """The headings of `--help`, each with the names of its options, also the hidden ones."""
     shown = [field.name for field in dataclasses.fields(kind) if not rules_of(field).hidden]
-    first = [name for name in MOST_NEEDED if name in shown and len(shown) > _LONG_HELP]
-    sections = []
-    for owner in kind.__mro__:
-        own = [name for name in names if name in vars(owner).get("__annotations__", {})]
-        title = "this command" if owner is kind else (owner.__doc__ or "").rstrip(".")
-        sections.append((title, [name for name in own if name not in first]))
-        names = [name for name in names if name not in own]
-    sections.insert(1, ("what most runs need", first))
-    sections.insert(2, ("general", ["config"]))
-    return sections
+    opening = [name for name in MOST_NEEDED if name in shown] if len(shown) > _LONG_HELP else []
+    found = []
+    for group, fields in groups_of(kind).items():
+        title = "this command" if group is kind else title_of(group)
+        found.append((title, [field.name for field in fields if field.name not in opening]))
+    return [found[0], ("what most runs need", opening), ("general", ["config"]), *found[1:]]
+
+
+def groups_of(kind: type[Options]) -> dict[type, list[dataclasses.Field[Any]]]:
+    """The fields of `kind`, by the class that declares them. `kind` itself comes first."""
+    groups: dict[type, list[dataclasses.Field[Any]]] = {group: [] for group in kind.__mro__}
+    for field in dataclasses.fields(kind):
+        owner = next(each for each in groups if field.name in inspect.get_annotations(each))
+        groups[owner].append(field)
+    return groups
+
+
+def title_of(group: type) -> str:
+    return (group.__doc__ or "").rstrip(".")
+
+
+def help_of(field: dataclasses.Field[Any]) -> str:
+    """The field's help text, with its default."""
+    text = rules_of(field).help
+    if field.default is True:
+        return f"{text} (default: on; {flag('no_' + field.name)} turns it off)"
+    if field.default is False or field.default in (REQUIRED, None):
+        return text
+    return f"{text} (default: {field.default})"
+
+
+def metavar_of(field: dataclasses.Field[Any]) -> str | None:
+    """What stands for the flag's value in the help. A switch has none."""
+    kind = base_type(field.type)
+    if typing.get_origin(kind) is Literal:
+        return "|".join(map(str, typing.get_args(kind)))
+    return rules_of(field).metavar or {int: "N", float: "X"}.get(kind)
 
 
 def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
     rules, kind = rules_of(field), base_type(field.type)
-    text = rules.help.replace("%", "%%")
-    if kind is not bool and field.default not in (REQUIRED, None):
-        text += f" (default: {field.default})"
-    if rules.hidden:
-        text = argparse.SUPPRESS
+    text = argparse.SUPPRESS if rules.hidden else help_of(field).replace("%", "%%")
     names = (field.name, *rules.aliases)
+    flags = [flag(name) for name in names]
     if rules.positional:
         group.add_argument(field.name, nargs="?", metavar=rules.metavar, help=text)
     elif kind is bool:
-        # The help lists only the form that changes the default: --FLAG or --no-FLAG.
-        for value, prefix in ((True, ""), (False, "no_")):
-            group.add_argument(
-                *(flag(prefix + name) for name in names),
-                dest=field.name,
-                action="store_const",
-                const=value,
-                help=text if value != bool(field.default) else argparse.SUPPRESS,
-            )
+        negations = [flag(f"no_{name}") for name in names]
+        switch = {"dest": field.name, "action": "store_const"}
+        group.add_argument(*flags, const=True, help=text, **switch)
+        group.add_argument(*negations, const=False, help=argparse.SUPPRESS, **switch)
     else:
-        settings = {"metavar": rules.metavar or {int: "N", float: "X"}.get(kind)}
-        if typing.get_origin(kind) is Literal:
-            settings["metavar"] = "|".join(map(str, typing.get_args(kind)))
-        if typing.get_origin(kind) is list:
-            settings |= {"nargs": "+", "action": "extend"}
-        group.add_argument(*map(flag, names), dest=field.name, help=text, **settings)
+        many = {"nargs": "+", "action": "extend"} if typing.get_origin(kind) is list else {}
+        group.add_argument(*flags, dest=field.name, metavar=metavar_of(field), help=text, **many)

@@ -23,5 +23,5 @@ class ConvertConfig(Options):
         None, "for TRL: the command that it was for, which its files do not say (default: sft)"
     )
     measure: bool = option(
-        True, "do not read the data, whose lengths turn a batch of samples into packed sequences"
+        True, "read the data, whose lengths turn a batch of samples into packed sequences"
     )

@@ -35,7 +35,9 @@ class ObjectiveChoice(Options):
     """objective"""
 
     objective: Literal["sft", "dpo", "ipo", "orpo", "simpo", "kto"] = option(
-        "sft", "sft trains on replies, kto on good and bad ones, and the others on pairs"
+        "sft",
+        "the loss: sft (supervised fine-tuning) trains on replies, kto on good and bad ones, and "
+        "the others on preference pairs",
     )
 
     @property
@@ -52,22 +54,26 @@ class RecordOptions(ObjectiveChoice):
 
     template: str | None = option(
         None,
-        "how a dialogue becomes tokens (default: chat where the tokenizer has a chat template "
-        "and the data is not speaker-tagged, else pulse)",
+        "the chat template, which turns a dialogue into tokens (default: chat where the tokenizer "
+        "has a chat template and the data is not speaker-tagged, else pulse)",
         "pulse|chat|FILE.jinja",
     )
     chat_template_kwargs: str | None = option(
         None, """arguments for the chat template, as in '{"enable_thinking": false}'""", "JSON"
     )
     train_on: Literal["assistant", "last", "all"] = option(
-        "assistant", "which tokens of a dialogue are labels"
+        "assistant", "the loss mask: which turns of a dialogue are trained on"
     )
     add_bos: bool = option(False, "start each sample with BOS, where the template does not")
     parse_special_tokens: bool = option(
         False, "read spelt-out special tokens as tokens, in text that you rendered yourself"
     )
-    field: list[str] = option([], "other names of fields, as in question=prompt", "YOURS=OURS")
-    speaker: list[str] = option([], "other speakers, as in doctor=assistant", "YOURS=ROLE")
+    field: list[str] = option(
+        [], "a column mapping: other names of fields, as in question=prompt", "YOURS=OURS"
+    )
+    speaker: list[str] = option(
+        [], "a role mapping: other names of speakers, as in doctor=assistant", "YOURS=ROLE"
+    )
     max_context_length: int | None = option(
         None, "tokens kept from the start of a context or prompt field", minimum=1
     )
@@ -102,7 +108,8 @@ class DataOptions(RecordOptions):
 
     data_path: list[str] = option(
         [],
-        "files, folders, globs or hub data sets; weights are shares of the samples",
+        "the training data: files, folders, globs or hub data sets; weights are shares of the "
+        "samples",
         "[WEIGHT] PATH",
     )
     valid_data_path: list[str] = option(
@@ -110,7 +117,9 @@ class DataOptions(RecordOptions):
     )
     test_data_path: list[str] = option([], "test sets, scored at the end", "[NAME=]PATH")
     split: str | None = option(
-        None, "shares of each source's records, as in 98,1,1", "TRAIN,VALID,TEST"
+        None,
+        "the shares of each source's records for training, validation and test, as in 98,1,1",
+        "TRAIN,VALID,TEST",
     )
     datasets_file: str | None = option(None, "a registry of named data sets", "FILE.toml")
     train_datasets: list[str] = option(
@@ -121,21 +130,30 @@ class DataOptions(RecordOptions):
     )
     seq_length: int | None = option(
         None,
-        f"tokens in a packed sequence (default: {DEFAULT_SEQ_LENGTH}, or the model's limit)",
+        "the sequence length: tokens in a packed sequence "
+        f"(default: {DEFAULT_SEQ_LENGTH}, or the model's limit)",
         minimum=1,
     )
     overlong: Literal["auto", "split", "truncate", "drop"] = option(
         "auto",
-        "what to do with a sample longer than --seq-length + 1; auto splits it, but trains no "
-        "reply without its prompt",
+        "truncation: what to do with a sample longer than --seq-length + 1; auto splits it, but "
+        "trains no reply without its prompt",
     )
     bpe_dropout: float = option(
-        0.0, "the chance that a merge is undone, in training data only", minimum=0, maximum=1
+        0.0,
+        "BPE dropout: the chance that a merge is undone, in training data only",
+        minimum=0,
+        maximum=1,
     )
     data_cache_path: str | None = option(
         None, "where tokenized data is kept (default: ~/.cache/pulse-train)", "DIR"
     )
-    global_batch_size: int = option(8, "packed sequences in an optimizer step", minimum=1)
+    global_batch_size: int = option(
+        8,
+        "the batch size: packed sequences in an optimizer step, over all ranks; gradient "
+        "accumulation follows from it",
+        minimum=1,
+    )
     rampup_batch_size: list[int] | None = option(
         None,
         "START INCREMENT SEQUENCES: grow the step from START to --global-batch-size, over the "
@@ -146,7 +164,9 @@ class DataOptions(RecordOptions):
         "current",
         "read mixtures and scheduler keys as this release did; a resumed run keeps its own",
     )
-    seed: int = option(1234, "seeds the data order, new weights and dropout", minimum=0)
+    seed: int = option(
+        1234, "the random seed of the data order, new weights and dropout", minimum=0
+    )
 
     def check(self) -> None:
         super().check()

@@ -21,7 +21,7 @@ class InspectConfig(SourceOptions, DataOptions):
     )
     html: str | None = option(None, "write the report as one self-contained page", "FILE")
     micro_batch_size: int = option(1, "predict what shared prefixes save at this size", minimum=1)
-    share_prefixes: bool = option(True, "predict a run that shares none")
+    share_prefixes: bool = option(True, "predict a run with prefix sharing")
     # A run's config may set these. Dropout and noise turn prefix sharing off.
     attention_dropout: float = option(0.0, "", minimum=0, hidden=True)
     hidden_dropout: float = option(0.0, "", minimum=0, hidden=True)

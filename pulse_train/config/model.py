@@ -11,7 +11,9 @@ from pulse_train.errors import UserError
 class ModelOptions(Options):
     """model"""
 
-    model: str | None = option(None, "a Hugging Face folder or hub id", "DIR_OR_HUB_ID")
+    model: str | None = option(
+        None, "the model to start from: a Hugging Face folder or hub id", "DIR_OR_HUB_ID"
+    )
     revision: str | None = option(None, "the branch, tag or commit of a --model on the hub", "NAME")
     tokenizer: str | None = option(
         None,
@@ -19,7 +21,7 @@ class ModelOptions(Options):
         "PATH_OR_HUB_ID",
         aliases=("tokenizer_model",),
     )
-    from_scratch: bool = option(False, "start from seeded random weights")
+    from_scratch: bool = option(False, "pre-train from seeded random weights")
 
     def check(self) -> None:
         super().check()
@@ -36,8 +38,12 @@ class PrecisionOptions(Options):
     """precision"""
 
     fp32: bool = option(False, "compute in fp32 (default on a CPU)", one_of="precision")
-    bf16: bool = option(False, "compute in bf16 (default on a GPU that has it)", one_of="precision")
-    fp16: bool = option(False, "compute in fp16, with a dynamic loss scale", one_of="precision")
+    bf16: bool = option(
+        False, "mixed precision in bf16 (default on a GPU that has it)", one_of="precision"
+    )
+    fp16: bool = option(
+        False, "mixed precision in fp16, with dynamic loss scaling", one_of="precision"
+    )
 
     @property
     def precision(self) -> str:
@@ -48,16 +54,18 @@ class PrecisionOptions(Options):
 class RegularizationOptions(Options):
     """dropout, noise and the balance of experts"""
 
-    attention_dropout: float = option(0.0, "on attention weights", minimum=0, below=1)
-    hidden_dropout: float = option(0.0, "on what attention and MLP add", minimum=0, below=1)
+    attention_dropout: float = option(0.0, "dropout on the attention weights", minimum=0, below=1)
+    hidden_dropout: float = option(
+        0.0, "dropout on the outputs of attention and the MLP", minimum=0, below=1
+    )
     neftune_noise_alpha: float = option(0.0, "NEFTune's noise on the embeddings", minimum=0)
     router_aux_loss_coef: float = option(
-        0.0, "the weight of the loss that balances a model's experts", minimum=0
+        0.0, "the weight of the load-balancing loss of a mixture of experts (MoE)", minimum=0
     )
     router_aux_loss_scope: Literal["micro-batch", "step"] = option(
         "micro-batch",
-        "the tokens over which that loss balances; step costs one more forward pass, and gives "
-        "the same loss on every layout",
+        "the tokens over which the load-balancing loss is taken; step costs one more forward "
+        "pass, and gives the same loss on every layout",
     )
 
     def check(self) -> None:

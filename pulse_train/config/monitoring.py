@@ -16,7 +16,9 @@ class ValidationOptions(Options):
     sample_prompts: str | None = option(
         None, "prompts that the model answers at each validation: lines of text, or records", "FILE"
     )
-    sample_max_new_tokens: int = option(64, "the longest of those replies", minimum=1)
+    sample_max_new_tokens: int = option(
+        64, "the most tokens in a reply to one of --sample-prompts", minimum=1
+    )
 
 
 @dataclass(kw_only=True)

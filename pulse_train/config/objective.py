@@ -33,7 +33,10 @@ class ObjectiveOptions(ObjectiveChoice):
         None, "the scale of the rewards (default: 0.1, and 2 for simpo)", above=0
     )
     label_smoothing: float | None = option(
-        None, "the chance that a pair is the wrong way round (default: 0)", minimum=0, below=0.5
+        None,
+        "label smoothing: the chance that a pair is the wrong way round (default: 0)",
+        minimum=0,
+        below=0.5,
     )
     simpo_gamma: float | None = option(
         None, "the margin of rewards that simpo aims for (default: 0.5)", minimum=0
@@ -52,7 +55,7 @@ class ObjectiveOptions(ObjectiveChoice):
     )
     reference_model: str | None = option(
         None,
-        "the model to compare with (default: the one that training starts from)",
+        "the reference model of dpo, ipo and kto (default: the one that training starts from)",
         "DIR_OR_HUB_ID",
     )
 

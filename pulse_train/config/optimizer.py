@@ -11,12 +11,20 @@ from pulse_train.errors import UserError
 class OptimizerOptions(Options):
     """optimization"""
 
-    train_iters: int | None = option(None, "optimizer steps in all", minimum=0, one_of="length")
+    train_iters: int | None = option(
+        None, "the length of training in optimizer steps (max steps)", minimum=0, one_of="length"
+    )
     epochs: float | None = option(
-        None, "passes over the data (default: 1)", minimum=0, one_of="length"
+        None,
+        "the length of training in passes over the data (default: 1)",
+        minimum=0,
+        one_of="length",
     )
     train_samples: int | None = option(
-        None, "packed sequences in all, rounded down to whole steps", minimum=0, one_of="length"
+        None,
+        "the length of training in packed sequences, rounded down to whole steps",
+        minimum=0,
+        one_of="length",
     )
     train_tokens: int | None = option(
         None, "end once the steps' packed sequences have room for this many tokens", minimum=0
@@ -28,19 +36,27 @@ class OptimizerOptions(Options):
         minimum=0,
     )
     min_lr: float = option(0.0, "the learning rate that the decay ends at", minimum=0)
-    lr_decay_style: Literal["constant", "linear", "cosine"] = option("cosine", "after the warm-up")
+    lr_decay_style: Literal["constant", "linear", "cosine"] = option(
+        "cosine", "the learning rate schedule after the warm-up"
+    )
     lr_decay_iters: int | None = option(
         None, "the step at which the decay ends (default: the last)", minimum=1, one_of="decay"
     )
     lr_decay_samples: int | None = option(
-        None, "the same in packed sequences", minimum=1, one_of="decay"
+        None, "the end of the decay, counted in packed sequences", minimum=1, one_of="decay"
     )
-    lr_warmup_iters: int | None = option(None, "warm-up steps", minimum=0, one_of="warm-up")
+    lr_warmup_iters: int | None = option(
+        None, "learning rate warm-up, in steps", minimum=0, one_of="warm-up"
+    )
     lr_warmup_samples: int | None = option(
-        None, "warm-up in packed sequences", minimum=0, one_of="warm-up"
+        None, "learning rate warm-up, in packed sequences", minimum=0, one_of="warm-up"
     )
     lr_warmup_fraction: float | None = option(
-        None, "warm-up as a share of --lr-decay-iters", minimum=0, maximum=1, one_of="warm-up"
+        None,
+        "the warm-up ratio: warm-up as a share of --lr-decay-iters",
+        minimum=0,
+        maximum=1,
+        one_of="warm-up",
     )
     lr_warmup_init: float = option(0.0, "the learning rate that the warm-up starts from", minimum=0)
     lr_warmup_style: Literal["linear", "log"] = option("linear", "the warm-up's shape")
@@ -49,11 +65,17 @@ class OptimizerOptions(Options):
     optimizer: Literal["adam", "adamw", "apex-adam"] = option(
         "adam", "all are AdamW: torch's fused one or, with apex-adam, NVIDIA's"
     )
-    adam_beta1: float = option(0.9, "decay of the mean gradient", minimum=0, below=1)
-    adam_beta2: float = option(0.999, "decay of the mean squared gradient", minimum=0, below=1)
-    adam_eps: float = option(1e-8, "added to Adam's denominator", above=0)
-    weight_decay: float = option(0.01, "spares norms and biases", minimum=0)
-    clip_grad: float = option(1.0, "the largest gradient norm, or 0 for no clipping", minimum=0)
+    adam_beta1: float = option(0.9, "Adam's decay of the mean gradient", minimum=0, below=1)
+    adam_beta2: float = option(
+        0.999, "Adam's decay of the mean squared gradient", minimum=0, below=1
+    )
+    adam_eps: float = option(1e-8, "Adam's epsilon, which is added to its denominator", above=0)
+    weight_decay: float = option(
+        0.01, "AdamW's weight decay, on all weights but norms and biases", minimum=0
+    )
+    clip_grad: float = option(
+        1.0, "gradient clipping: the largest gradient norm, or 0 for no clipping", minimum=0
+    )
 
     @property
     def peak_lr(self) -> float:

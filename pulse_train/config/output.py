@@ -14,19 +14,23 @@ TRACKERS = get_args(TrackerName)
 class CheckpointOptions(Options):
     """saving and resuming"""
 
-    save: str | None = option(None, "the run directory; a run resumes from what is in it", "DIR")
+    save: str | None = option(
+        None, "the output directory of the run; a run resumes from what is in it", "DIR"
+    )
     save_interval: int = option(500, "steps between checkpoints; 0: only at a stop", minimum=0)
     save_total_limit: int | None = option(
         None, "keep only this many of the newest checkpoints, and the best", minimum=1
     )
     async_save: bool = option(
-        True, "wait for each checkpoint, and keep no copy of the state in host memory"
+        True,
+        "async checkpoints: write them while training goes on, from a copy of the state in host "
+        "memory",
     )
     load: str | None = option(
-        None, "a run directory or checkpoint to go on from, unless --save has its own", "DIR"
+        None, "a run directory or checkpoint to resume from, unless --save has its own", "DIR"
     )
     finetune: bool = option(False, "take only the weights of --load, and start at step 0")
-    load_optim: bool = option(True, "go on from --load with a fresh optimizer")
+    load_optim: bool = option(True, "take the optimizer's state from --load too")
     allow_data_change: bool = option(
         False, "resume although the data, tokenizer, seed or batch size has changed"
     )
@@ -35,7 +39,7 @@ class CheckpointOptions(Options):
         False, "export the checkpoint with the lowest loss on the first validation set"
     )
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = option(
-        None, "the exported model's type (default: one that holds the weights as validated)"
+        None, "the exported model's dtype (default: one that holds the weights as validated)"
     )
     adapter_only: bool = option(
         False, "export no merged model where peft alone would not rebuild the trained one"
@@ -48,7 +52,8 @@ class ReportOptions(Options):
 
     log_interval: int = option(1, "steps between log lines", minimum=1)
     log_format: Literal["short", "megatron"] = option(
-        "short", "the form of those lines, which take the bar's place in redirected output"
+        "short",
+        "the form of the log lines, which take the progress bar's place in redirected output",
     )
     report_to: list[TrackerName] = option(
         [], "trackers to send the metrics to", "tensorboard|wandb"

@@ -13,17 +13,18 @@ class RopeOptions(Options):
     """context length"""
 
     rope_scaling: Literal["linear", "dynamic", "yarn", "llama3"] | None = option(
-        None, "extend the model's context by scaling its rotary embedding in this way"
+        None, "RoPE scaling: extend the model's context by scaling its rotary embedding in this way"
     )
     rope_scaling_factor: float | None = option(
         None,
-        "by how much (default: the least whole number that reaches --seq-length)",
+        "the factor of RoPE scaling (default: the least whole number that reaches --seq-length)",
         "FACTOR",
         minimum=1,
     )
     rotary_base: float | None = option(
         None,
-        "the rotary embedding's base; a larger one than the model's allows any --seq-length",
+        "RoPE's theta, the rotary embedding's base; a larger one than the model's allows any "
+        "--seq-length",
         "THETA",
         above=1,
         aliases=("rope_theta",),
