@@ -62,21 +62,27 @@ def job_for(model: Path, length: int, steps: int, settings: dict[str, Any]) -> d
 def measure(side: Callable[..., Any], job: dict[str, Any], threads: int) -> tuple[int, int, float]:
     """Return the peak, its rise over what was held before our last step, and the first loss."""
     torch.set_num_threads(threads)
-    step, quiet, rises = Engine.step, io.StringIO(), [0]
+    accumulate, update = Engine.accumulate, Engine.update
+    quiet, rises = io.StringIO(), [0]
+    held = earlier_peak = 0
 
-    def watched_step(engine: Engine, *arguments: Any) -> float | None:
-        held, earlier = memory.held, memory.peak
+    def watched_accumulate(*arguments: Any, **options: Any) -> None:
+        nonlocal held, earlier_peak
+        held, earlier_peak = memory.held, memory.peak
         memory.peak = held
-        norm = step(engine, *arguments)
+        accumulate(*arguments, **options)
+
+    def watched_update(*arguments: Any, **options: Any) -> float | None:
+        norm = update(*arguments, **options)
         rises.append(memory.peak - held)
-        memory.peak = max(memory.peak, earlier)
+        memory.peak = max(memory.peak, earlier_peak)
         return norm
 
     gc.collect()
-    Engine.step = watched_step
+    Engine.accumulate, Engine.update = watched_accumulate, watched_update
     with TensorMemory() as memory, redirect_stdout(quiet), redirect_stderr(quiet):
         losses = side(job)["losses"]
-    Engine.step = step
+    Engine.accumulate, Engine.update = accumulate, update
     return memory.peak, rises[-1], losses[0]
 
 

@@ -121,7 +121,8 @@ def count(case: dict[str, Any]) -> OpCounter:
             engine = Engine(model, config, settings, mesh)
             for _ in ("warm-up", "counted"):
                 counter.reset()
-                engine.step(forward_steps(), 1e-5)
+                engine.accumulate(forward_steps(), last=True)
+                engine.update(1e-5)
     return counter
 
 

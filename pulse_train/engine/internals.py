@@ -134,23 +134,20 @@ def keeps_flat_fp32_gradients(engine: Any) -> bool:
     return isinstance(engine.optimizer, deepspeed.runtime.bf16_optimizer.BF16_Optimizer)
 
 
-def flat_fp32_gradients(engine: Any) -> list[Tensor]:
-    """One tensor for each of `optimizer_tensors`, with an equal share for each rank."""
-    return engine.optimizer.fp32_groups_gradients_flat
+def flat_buffers(engine: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield each group's flat bf16 weights, fp32 gradients, and this rank's master weights."""
+    weights = engine.optimizer.bf16_groups_flat
+    gradients = engine.optimizer.fp32_groups_gradients_flat
+    return zip(weights, gradients, optimizer_tensors(engine), strict=True)
 
 
 def fp32_gradients(engine: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each trained parameter with its part of `flat_fp32_gradients`."""
+    """Yield each trained parameter with its part of the gradients in `flat_buffers`."""
     groups = engine.optimizer.bf16_groups, engine.optimizer.fp32_groups_gradients
     for parameter, total in zip(*map(chain.from_iterable, groups), strict=True):
         # The pipeline engine looks for a tied embedding's gradient under this name.
         parameter._hp_grad = total
         yield parameter, total
-
-
-def flat_bf16_weights(engine: Any) -> list[Tensor]:
-    """The model's trained weights, in the layout of `flat_fp32_gradients`."""
-    return engine.optimizer.bf16_groups_flat
 
 
 def skip_gradient_clearing(engine: Any) -> None:
@@ -159,13 +156,15 @@ def skip_gradient_clearing(engine: Any) -> None:
 
 
 def replace_optimizer_step(engine: Any, step: Callable[[], None]) -> None:
-    """`step` must exchange the gradients too. The engine clears them after it."""
-    skip_gradient_exchange(engine)
+    """Have the engine call `step` where it would clip the gradients and update the weights."""
     engine.optimizer.step = step
 
 
 def extend_gradient_norm(engine: Any, whole_norm: Callable[[Tensor], Tensor]) -> None:
-    """Have ZeRO 1 clip by, and report, `whole_norm` of the norm of the gradients that it knows."""
+    """DeepSpeed does not see the divided experts. Add their gradients to its global norm.
+
+    ZeRO 1 and 2 pass their own norm to `whole_norm`, and then clip by the result and report it.
+    """
     own_norm = engine.optimizer.scaled_global_norm
 
     def extended_norm() -> Tensor:
@@ -174,6 +173,50 @@ def extend_gradient_norm(engine: Any, whole_norm: Callable[[Tensor], Tensor]) ->
         return whole_norm(norm.masked_fill(norm < 0, torch.inf))
 
     engine.optimizer.scaled_global_norm = extended_norm
+
+
+def finish_accumulation(engine: Any) -> None:
+    """Get the plain engine ready to step, although no micro-batch was marked as the last.
+
+    This is what DeepSpeed's own `step` does without `managed_gradient_accumulation`.
+    """
+    engine.set_gradient_accumulation_boundary(True)
+    if engine.zero_optimization_partition_gradients():
+        engine.optimizer.finalize_gradient_accumulation_boundary()
+    elif engine.enable_backward_allreduce:
+        engine.allreduce_gradients()
+
+
+def postpone_pipeline_step(engine: Any) -> None:
+    """Have `train_batch` end with the last backward pass. `take_pipeline_step` does the rest."""
+    schedule = deepspeed.runtime.pipe.schedule
+    closing = schedule.ReduceTiedGrads, schedule.ReduceGrads, schedule.OptimizerStep
+    engine._INSTRUCTION_MAP = engine._INSTRUCTION_MAP | dict.fromkeys(closing, lambda _: None)
+
+
+def take_pipeline_step(engine: Any) -> None:
+    """Sum the gradients of tied weights, exchange all gradients, and update the weights."""
+    engine._exec_reduce_tied_grads()
+    engine._exec_reduce_grads()
+    engine._exec_optimizer_step()
+
+
+@contextmanager
+def gradients_scaled(engine: Any, scale: float) -> Iterator[None]:
+    """Have a step that ZeRO takes in this block multiply the gradients by `scale`.
+
+    ZeRO divides them by its loss scale before it takes their norm, also where that is always 1.
+    So the loss scale is overridden, which costs no further pass over the gradients.
+    """
+    optimizer = engine.optimizer
+    if scale == 1 or not hasattr(optimizer, "override_loss_scale"):
+        yield
+        return
+    optimizer.override_loss_scale(optimizer.loss_scale / scale)
+    try:
+        yield
+    finally:
+        optimizer.custom_loss_scaler = False
 
 
 def reduce_to_owners(engine: Any) -> None:
@@ -251,7 +294,7 @@ def optimizer_tensors(engine: Any) -> list[Tensor]:
 
 
 def master_of(engine: Any, parameter: nn.Parameter) -> MasterWeights | None:
-    """Locate this rank's part of the parameter's fp32 copy. Adam's state has the same layout."""
+    """Locate this rank's part of the parameter's fp32 copy, and so of its optimizer state."""
     stage, optimizer = engine.zero_optimization_stage(), engine.optimizer
     if stage == 0:
         return MasterWeights(0, parameter.numel(), parameter, 0)

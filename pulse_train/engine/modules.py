@@ -1,7 +1,6 @@
 """The modules that DeepSpeed's engines drive. They run forward steps, and never see data."""
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from pulse_train.distributed.layout import Shard
 from pulse_train.distributed.mesh import MODEL_AXES, Mesh
 from pulse_train.engine import internals
-from pulse_train.engine.expert_optimizer import is_divided
+from pulse_train.engine.experts import is_divided
 from pulse_train.engine.internals import deepspeed
 from pulse_train.model.placement import Placement, placement_of
 from pulse_train.model.roles import ParameterRole, constant
@@ -56,7 +55,8 @@ class PipelineStage(deepspeed.PipelineModule):
             super().__init__(
                 layers, topology=topology, partition_method="uniform", dynamic_shape=True
             )
-        self.forward_steps: deque[ForwardStep] = deque()
+        #: Those that this stage has yet to run, which `Engine` provides.
+        self.forward_steps: Iterator[ForwardStep] = iter(())
         self.anchors = nn.ParameterList()
         # In a tuple, so that it is not registered as a second child.
         self._own = (model,)
@@ -81,7 +81,8 @@ class PipelineStage(deepspeed.PipelineModule):
         self.anchors.extend(_anchor(role, *where) for role in roles if role.decays not in held)
 
     def forward(self, received: Tensor) -> Tensor:
-        result = self.forward_steps.popleft()(None if self.model.first else received)
+        forward_step = next(self.forward_steps)
+        result = forward_step(None if self.model.first else received)
         return _anchored(result, self.anchors)
 
     def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:

@@ -1,24 +1,24 @@
-"""AdamW, and gradient clipping for runs without ZeRO."""
+"""AdamW and its state. Code outside this package knows the state by `STATE_NAMES` alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from pulse_train.config.optimizer import OptimizerOptions
 from pulse_train.errors import UserError
 from pulse_train.model.placement import placement_of
 
-#: The names of Adam's two moments in its state.
-MOMENTS = ("exp_avg", "exp_avg_sq")
-#: On a CPU, a norm is taken of so many elements at a time.
-_NORM_ROW = 4096
+#: The fp32 tensors that the optimizer keeps for each weight: Adam's two moments.
+#: Checkpoints store them under these names.
+STATE_NAMES = ("exp_avg", "exp_avg_sq")
+#: The bytes of optimizer state for each trained weight, without its fp32 master copy.
+STATE_BYTES = 4 * len(STATE_NAMES)
 
 
 def optimizer_class(options: OptimizerOptions) -> Callable[..., torch.optim.Optimizer]:
+    """Return the implementation that `--optimizer` names, or say how to install it."""
     if options.optimizer != "apex-adam":
         return partial(torch.optim.AdamW, fused=True)
     try:
@@ -29,47 +29,75 @@ def optimizer_class(options: OptimizerOptions) -> Callable[..., torch.optim.Opti
             "its CUDA extensions (the apex on PyPI is another project). The default optimizer is "
             "fused too and needs nothing."
         ) from None
-    return FusedAdam
+
+    class SkippingFusedAdam(FusedAdam):
+        """Obeys `AdamW.skip_unless_finite`, for which the host has to wait here."""
+
+        def step(self) -> None:
+            if not getattr(self, "found_inf", False):
+                super().step()
+
+    return SkippingFusedAdam
 
 
-def make_optimizer(
-    parameters: Sequence[nn.Parameter], options: OptimizerOptions
-) -> torch.optim.Optimizer:
-    """Every parameter joins one of two groups. Its role says whether it gets weight decay."""
-    groups = []
-    for decays in (True, False):
-        if members := [p for p in parameters if placement_of(p).role.decays == decays]:
-            groups.append({"params": members, "weight_decay": options.weight_decay * decays})
-    betas = (options.adam_beta1, options.adam_beta2)
-    return optimizer_class(options)(groups, lr=options.lr, betas=betas, eps=options.adam_eps)
+class AdamW:
+    """A torch optimizer whose state exists before the first step, so that it can be loaded.
 
+    It is made for the model's parameters. ZeRO then puts its flat fp32 master weights in their
+    place, and `allocate_state` follows that.
+    """
 
-def clip_factor(norm: Tensor, limit: float) -> Tensor:
-    """What scales a gradient of this `norm` to at most `limit`. A limit of 0 means none."""
-    return (limit / (norm + 1e-6)).clamp(max=1.0) if limit else torch.ones_like(norm)
+    def __init__(self, parameters: Sequence[nn.Parameter], options: OptimizerOptions) -> None:
+        """Each parameter joins one of two groups. Its role says whether it gets weight decay."""
+        groups = []
+        for decays in (True, False):
+            members = [each for each in parameters if placement_of(each).role.decays == decays]
+            if members:
+                weight_decay = options.weight_decay if decays else 0.0
+                groups.append({"params": members, "weight_decay": weight_decay})
+        self.optimizer = optimizer_class(options)(
+            # A pipeline stage may have no experts, and torch refuses an optimizer without a group.
+            groups or [{"params": []}],
+            lr=options.lr,
+            betas=(options.adam_beta1, options.adam_beta2),
+            eps=options.adam_eps,
+        )
+        #: Update the weights from their `grad`. This stays torch's own method, even where the
+        #: engine replaces `optimizer.step`.
+        self.step: Callable[[], object] = self.optimizer.step
 
+    def allocate_state(self, masters: Iterable[Tensor]) -> None:
+        """Start from zero for each of the tensors that the optimizer will update."""
+        for master in masters:
+            self.optimizer.state[master] = {name: torch.zeros_like(master) for name in STATE_NAMES}
+        self.steps_taken = 0
 
-def squared_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The sum of all squares in `gradients`, as an fp32 number on the `device`."""
-    if device.type != "cpu" and gradients:
-        return nn.utils.get_total_norm(gradients).square()
-    # A CPU adds one square after another, which loses 4% of the norm of 260 million elements.
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for gradient in gradients:
-        flat = gradient.flatten()
-        whole = len(flat) - len(flat) % _NORM_ROW
-        for rows in (flat[:whole].view(-1, _NORM_ROW), flat[whole:]):
-            total += torch.linalg.vector_norm(rows, dim=-1).double().square().sum()
-    return total.float()
+    def state_of(self, master: Tensor, name: str) -> Tensor:
+        """One of the `STATE_NAMES` of `master`, in the same layout."""
+        return self.optimizer.state[master][name]
 
+    def set_lr(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
 
-def clip_gradients(parameters: Sequence[nn.Parameter], limit: float, model_group: Any) -> Tensor:
-    """Scale the gradients to a norm of at most `limit`, and return the norm that they had."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    counted = [p.grad for p in parameters if p.grad is not None and placement_of(p).owner]
-    squares = squared_norm(counted, parameters[0].device)
-    dist.all_reduce(squares, group=model_group)
-    norm = squares.sqrt()
-    if limit and gradients:
-        torch._foreach_mul_(gradients, clip_factor(norm, limit))
-    return norm
+    def skip_unless_finite(self, norm: Tensor) -> None:
+        """Make the next `step` do nothing if `norm` is not finite, without waiting for the device.
+
+        torch's fused optimizers take the same flag from its `GradScaler`.
+        """
+        device = next(iter(self.optimizer.state), norm).device
+        vars(self.optimizer)["found_inf"] = (~norm.isfinite()).to(device, torch.float32)
+
+    @property
+    def steps_taken(self) -> int:
+        """The count for the bias correction. Steps that were skipped are not in it."""
+        # torch counts for each tensor. apex and the one-pass update count for each group.
+        first_state = next(iter(self.optimizer.state.values()))
+        return max(int(first_state["step"]), self.optimizer.param_groups[0]["step"])
+
+    @steps_taken.setter
+    def steps_taken(self, steps: int) -> None:
+        for master, state in self.optimizer.state.items():
+            state["step"] = master.new_full((), steps)
+        for group in self.optimizer.param_groups:
+            group["step"] = steps

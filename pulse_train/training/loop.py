@@ -120,7 +120,8 @@ def _step(
     """Take one step. Returns its metrics, and the reasons that any rank has to stop."""
     progress, scale = trainer.progress, trainer.engine.loss_scale
     lr = learning_rate(trainer.config, progress.iteration + 1, total)
-    norm = trainer.engine.step(batch.forward_steps, lr)
+    trainer.engine.accumulate(batch.forward_steps, last=True)
+    norm = trainer.engine.update(lr)
     reasons = monitor.reasons()
     totals = batch.all_reduce(trainer.setup.mesh, [stop in reasons for stop in StopReason])
     loss = totals.loss_sum / totals.weight
@@ -167,7 +168,7 @@ def _evaluate(
         return
     scores = []
     for name, batches in data.held_out(split):
-        if result := score(name, batches, trainer.engine.score, trainer.setup.mesh):
+        if result := score(name, batches, trainer.engine.forward, trainer.setup.mesh):
             reporter.score(split, iteration, result)
             scores.append(result)
     if split == "validation" and scores:

@@ -93,7 +93,7 @@ class SampleReplies:
             return inputs.copies.new_zeros(())
 
         batches = self._builder.arrange(examples, training=False).micro_batches
-        self._trainer.engine.score([partial(forward, *each) for each in enumerate(batches)])
+        self._trainer.engine.forward([partial(forward, *each) for each in enumerate(batches)])
         return found
 
     def _decoded(self, prompt: Prompt, reply: list[int]) -> SampleReply:

@@ -316,8 +316,14 @@ REFUSED = {
     "spreadsheet": (b"PK\x03\x04abc", "save it as CSV"),
     "pzstd": (struct.pack("<III", 0x184D2A50, 4, len(zstd(LINES))) + zstd(LINES), "by pzstd"),
     "lfs": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "ids without an index": (np.arange(1, 3000, 7, dtype="<u2").tobytes(), "not utf-8 text.* binary"),
-    "wide ids without an index": (np.arange(99, 3000, 7, dtype="<i4").tobytes(), "not utf-8 text.* binary"),
+    "ids without an index": (
+        np.arange(1, 3000, 7, dtype="<u2").tobytes(),
+        "not utf-8 text.* binary",
+    ),
+    "wide ids without an index": (
+        np.arange(99, 3000, 7, dtype="<i4").tobytes(),
+        "not utf-8 text.* binary",
+    ),
     "binary": (bytes(range(1, 256)) + bytes(40), "not utf-8 text.* binary"),
 }
 

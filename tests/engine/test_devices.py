@@ -74,10 +74,11 @@ def take_step(spec, weighted=False, loss_function=None, layout=None, **options):
         engine = Engine(model, config, settings, mesh)
         reference = defaultdict(lambda: (-1.0, -2.0), {0: (-1.0, -2.0)})
         loss = choose_loss(config, weighted, reference, loss_function)
-        builder = BatchBuilder(model, loss, config, mesh, engine.score)
+        builder = BatchBuilder(model, loss, config, mesh, engine.forward)
         with watcher:
             batch = builder.build(examples, builder.arrange(examples, training=True), ["data"])
-            engine.step(batch.forward_steps, 1e-3)
+            engine.accumulate(batch.forward_steps, last=True)
+            engine.update(1e-3)
             batch.all_reduce(mesh)
     assert watcher.launches["_flash_attention_backward"] and watcher.launches["_fused_adamw_"]
 

@@ -33,7 +33,8 @@ def gathering_in_the_last_step(settings):
     counts, held, absent = Counter(), set(), module.ZeroParamStatus.NOT_AVAILABLE
     coordinator, name = module.PartitionedParameterCoordinator, "__all_gather_params"
     name = f"_{coordinator.__name__}{name}"
-    fetch, gather, step = coordinator.fetch_sub_module, getattr(coordinator, name), Engine.step
+    fetch, gather = coordinator.fetch_sub_module, getattr(coordinator, name)
+    step = Engine.accumulate
 
     def watched_fetch(self, layer, forward):
         needed = set(module.iter_params(layer, recurse=module.z3_leaf_module(layer)))
@@ -47,14 +48,13 @@ def gathering_in_the_last_step(settings):
         live = sum(each.ds_numel for each in held if each.ds_status != absent)
         counts["most"] = max(counts["most"], live)
 
-    def watched_step(*arguments):
+    def watched_step(*arguments, **options):
         counts.clear()
-        norm = step(*arguments)
+        step(*arguments, **options)
         results.append(counts.copy())
-        return norm
 
     results = []
-    coordinator.fetch_sub_module, Engine.step = watched_fetch, watched_step
+    coordinator.fetch_sub_module, Engine.accumulate = watched_fetch, watched_step
     setattr(coordinator, name, watched_gather)
     train_on_rank(settings)
     return results[-1]

@@ -35,14 +35,20 @@ class Collectives(TorchDispatchMode):
 
 
 def traffic_of_a_step(settings):
-    collectives, step, counts = Collectives(), Engine.step, []
+    collectives, counts = Collectives(), []
+    accumulate, update = Engine.accumulate, Engine.update
 
-    def watched(self, jobs, lr):
-        counts.append(len(jobs))
+    def in_two_calls(self, forward_steps, **options):
+        counts.append(len(forward_steps))
         with collectives:
-            return step(self, jobs, lr)
+            accumulate(self, forward_steps[:1])
+            accumulate(self, forward_steps[1:], **options)
 
-    Engine.step = watched
+    def watched_update(*arguments, **options):
+        with collectives:
+            return update(*arguments, **options)
+
+    Engine.accumulate, Engine.update = in_two_calls, watched_update
     train_on_rank(settings)
     return collectives.elements, *counts
 

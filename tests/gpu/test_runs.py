@@ -216,16 +216,17 @@ def test_the_host_waits_only_once_the_step_is_over(one_step, tmp_path, monkeypat
 
         return run_job
 
-    def step(self, jobs, lr, step=Engine.step):
+    def accumulate(self, jobs, accumulate=Engine.accumulate, **options):
         # Adam's state and the kernels are made ready by the first step.
-        return step(self, list(map(forbidding, jobs)) if self.state()["adam_steps"] else jobs, lr)
+        jobs = list(map(forbidding, jobs)) if self.state()["adam_steps"] else jobs
+        accumulate(self, jobs, **options)
 
-    def last_of_step(self, take=Engine._take_sharded_step):
+    def last_of_step(self, take=Engine._take_own_step):
         take(self)
         torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Engine, "step", step)
-    monkeypatch.setattr(Engine, "_take_sharded_step", last_of_step)
+    monkeypatch.setattr(Engine, "accumulate", accumulate)
+    monkeypatch.setattr(Engine, "_take_own_step", last_of_step)
     model = make_model(tmp_path / "model", variant, **SIZES)
     try:
         run_here(tmp_path / "run", one_step | {"model": model, "bf16": True, "train_iters": 2})

@@ -11,10 +11,10 @@ def listening():
 
 
 def before_each_step(action):
-    step = Engine.step
+    step = Engine.accumulate
 
-    def watched(*arguments):
+    def watched(*arguments, **options):
         action()
-        return step(*arguments)
+        return step(*arguments, **options)
 
-    Engine.step = watched
+    Engine.accumulate = watched

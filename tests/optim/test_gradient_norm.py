@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pulse_train.optim.adamw import squared_norm
+from pulse_train.optim.step import squared_norm
 
 CPU = torch.device("cpu")
 
