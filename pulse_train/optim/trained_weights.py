@@ -49,7 +49,7 @@ def _gradients_of(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
 
 
 class Collectives(Protocol):
-    """What `ShardedWeights` sends with. DeepSpeed's versions also take a GPU's tensors over gloo."""
+    """What `ShardedWeights` sends with. DeepSpeed's also take a GPU's tensors over gloo."""
 
     def reduce_scatter_tensor(self, share: Tensor, whole: Tensor, /, *, group: Any) -> Any: ...
 

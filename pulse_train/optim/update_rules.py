@@ -14,7 +14,7 @@ from pulse_train.optim.adamw import STATE_NAMES, AdamW
 #:
 #: `weights` maps each master tensor to the same elements of the model's weights, and a master's
 #: `grad` is its gradient. If the whole gradient's `norm` is not finite, a rule only sets the
-#: gradients to zero. `factor` and `norm` are on the device, and a GPU's rule must not wait for them.
+#: gradients to zero. `factor` and `norm` are on the device, and a GPU's rule must not wait.
 UpdateRule = Callable[[AdamW, Mapping[Tensor, Tensor], Tensor, Tensor], None]
 
 

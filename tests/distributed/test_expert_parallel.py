@@ -110,24 +110,30 @@ def live_bytes():
 
 def memory_of(settings):
     """The bytes in all tensors that a run holds after a step."""
-    before, after, step = live_bytes(), [], Engine.step
+    before, after, update = live_bytes(), [], Engine.update
+
+    def watched(*arguments, **options):
+        norm = update(*arguments, **options)
+        after.append(live_bytes())
+        return norm
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Engine, "step", lambda *all: (step(*all), after.append(live_bytes()))[0])
+        patch.setattr(Engine, "update", watched)
         train_on_rank(settings)
     return after[0] - before
 
 
 def failure_of(settings):
     """Train with a gradient that is infinite in the last rank's experts alone."""
-    step = Engine.step
+    update = Engine.update
 
-    def spoilt(engine, *arguments):
+    def spoilt(engine, *arguments, **options):
         if torch.distributed.get_rank() == 1:
             next(iter(engine._experts._buffers)).main_grad[0, 0] = torch.inf
-        return step(engine, *arguments)
+        return update(engine, *arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TrainingError) as raised:
-        patch.setattr(Engine, "step", spoilt)
+        patch.setattr(Engine, "update", spoilt)
         train_on_rank(settings)
     return str(raised.value)
 
