@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pulse_train.kernels import reference
-from pulse_train.kernels.choice import kernels_for
+from pulse_train.kernels.choice import choose_attention
 from pulse_train.kernels.segments import Segments
 
 
@@ -28,4 +28,5 @@ class TreeAttention(Segments):
             sinks = sinks.float()
         if dropout:
             return reference.attend(q, k, v, self, window, sinks, dropout)
-        return kernels_for(q).attend(q, k, v, self, window, sinks)
+        kernels = choose_attention(q.device, q.dtype, q.shape[-1])
+        return kernels.attend(q, k, v, self, window, sinks)

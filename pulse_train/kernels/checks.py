@@ -18,8 +18,10 @@ from pulse_train.kernels.segments import Segments
 
 #: The allowed error, as a multiple of the dtype's epsilon times the largest reference value.
 _TOLERANCE = {torch.float32: 256, torch.bfloat16: 8, torch.float16: 8}
-#: The reason for a kernel that is beyond that.
-DIFFERS = "gave other results than the reference"
+#: A recurrence is judged by the norm of its error, as a multiple of epsilon times its own norm.
+_RECURRENT_TOLERANCE = {torch.float32: 256, torch.bfloat16: 8, torch.float16: 32}
+#: The reason for a kernel that is beyond its tolerance.
+_DIFFERS = "gave other results than the reference"
 
 
 class _Inputs:
@@ -135,6 +137,27 @@ def _adamw(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
     return master, gradient, weights, *moments
 
 
+def _convolution(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
+    return _over_two_trees(kernels.convolution, [new(109, 176)[:, :144], new(144, 4)], new)
+
+
+def _delta_rule(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
+    # The decay is slow, so that a state from the wrong segment shows.
+    gates = new.fp32(109, 4).abs() / -50, new(109, 4).sigmoid()
+    inputs = [*(new(109, heads, 128) for heads in (2, 2, 4)), *gates]
+    return _over_two_trees(kernels.delta_rule, inputs, new)
+
+
+def _over_two_trees(
+    kernel: Callable[..., Tensor], inputs: list[Tensor], new: _Inputs
+) -> Sequence[Tensor]:
+    """One tree forks twice, with a segment that is shorter than the convolution in between."""
+    segments = Segments([0, 70, 72, 81, 82, 100, 109], [-1, 0, 1, 1, 0, -1], new.device)
+    with torch.enable_grad():
+        output = kernel(*(tensor.requires_grad_() for tensor in inputs), segments)
+    return output, *torch.autograd.grad(output, inputs, new(*output.shape))
+
+
 #: Kernels that share a check are used or rejected together: one reads what the other has saved.
 _CHECKS: dict[tuple[str, ...], Callable[[Kernels, _Inputs], Sequence[Tensor]]] = {
     ("attend",): _attention,
@@ -150,6 +173,8 @@ _CHECKS: dict[tuple[str, ...], Callable[[Kernels, _Inputs], Sequence[Tensor]]] =
     ("lora_product", "lora_input_gradient", "lora_factor_gradients"): _lora,
     ("dequantize",): _quantized,
     ("adamw",): _adamw,
+    ("convolution",): _convolution,
+    ("delta_rule",): _delta_rule,
 }
 
 
@@ -159,22 +184,24 @@ def faults_of(
     """Check the `offered` kernels. Returns the name of each one that fails, with the reason."""
     faults: dict[str, str] = {}
     # This may run inside activation checkpointing, whose hooks must not record these tensors.
-    with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.no_grad(), hooks:
         for names, check in _CHECKS.items():
             if not offered.keys() & names:
                 continue
+            agree = _agree_in_norm if check in (_convolution, _delta_rule) else _agree
             expected = check(Kernels(), _Inputs(device, dtype, head_size))
             try:
                 actual = check(Kernels(**offered), _Inputs(device, dtype, head_size))
                 pairs = zip(actual, expected, strict=True)
-                if not all(_agree(*pair, dtype) for pair in pairs):
-                    faults |= dict.fromkeys(names, DIFFERS)
+                if not all(agree(*pair, dtype) for pair in pairs):
+                    faults |= dict.fromkeys(names, _DIFFERS)
             except Exception as error:  # Compilers and drivers raise errors of many kinds.
-                faults |= dict.fromkeys(names, raised(error))
+                faults |= dict.fromkeys(names, _raised(error))
     return faults
 
 
-def raised(error: Exception) -> str:
+def _raised(error: Exception) -> str:
     """The reason for a kernel that raised `error`. A compiler gives its cause in the last line."""
     cause = str(error).strip().rpartition("\n")[2]
     return f"raised {type(error).__name__} ({cause})"
@@ -183,3 +210,8 @@ def raised(error: Exception) -> str:
 def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     limit = _TOLERANCE[dtype] * torch.finfo(dtype).eps * expected.abs().max().float()
     return bool((actual.float() - expected.float()).abs().max() <= limit)
+
+
+def _agree_in_norm(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    limit = _RECURRENT_TOLERANCE[dtype] * torch.finfo(dtype).eps * expected.float().norm()
+    return bool(torch.dist(actual.float(), expected.float()) <= limit)

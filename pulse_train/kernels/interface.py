@@ -8,13 +8,32 @@ from torch import Tensor
 
 from pulse_train.kernels import adapter, reference
 from pulse_train.kernels.quantized import QuantizedLayout
+from pulse_train.kernels.recurrent import reference as recurrent
 
-#: A set of kernels: its name, a remark for the user, and its functions by their field in `Kernels`.
-Offer = tuple[str, str, dict[str, Callable[..., Any]]]
+
+class Offer(NamedTuple):
+    """One implementation of some kernels, which has not been checked yet."""
+
+    #: As in `Kernels`.
+    name: str
+    remark: str
+    #: The functions, by their field in `Kernels`.
+    kernels: dict[str, Callable[..., Any]]
+    #: One sentence for each faster library that this machine could run, but has not installed.
+    lacks: tuple[str, ...] = ()
+
+
+def by_name(functions: list[Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    """Key kernels by their own names, which are those of their fields in `Kernels`."""
+    return {function.__name__: function for function in functions}
 
 
 class Kernels(NamedTuple):
-    """Only `attend` is differentiable. The others are called inside autograd functions."""
+    """The kernels in use. By default, each is torch's plain version.
+
+    Only `attend`, `convolution` and `delta_rule` are differentiable. The others are called inside
+    autograd functions.
+    """
 
     #: A run records this name, because two sets of kernels round differently.
     name: str = "torch"
@@ -43,3 +62,5 @@ class Kernels(NamedTuple):
     lora_factor_gradients: Callable[..., tuple[Tensor, Tensor]] = adapter.lora_factor_gradients
     dequantize: Callable[[Tensor, QuantizedLayout, torch.dtype], Tensor] = reference.dequantize
     adamw: Callable[..., Tensor] = reference.adamw
+    convolution: Callable[..., Tensor] = recurrent.convolution
+    delta_rule: Callable[..., Tensor] = recurrent.delta_rule

@@ -9,8 +9,7 @@ import torch
 from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.device import deterministic_kernels
 from pulse_train.distributed.world import World
-from pulse_train.kernels.choice import choose_kernels, kernel_mode, refuse_if_forced
-from pulse_train.kernels.recurrent.choice import choose_recurrent
+from pulse_train.kernels.choice import choose_attention, choose_kernels, choose_recurrent
 from pulse_train.model.config import DTYPES
 from pulse_train.model.spec import ModelSpec
 
@@ -61,7 +60,6 @@ def _with_flash(
     in_use: KernelsInUse, config: TrainConfig, spec: ModelSpec, device: torch.device
 ) -> KernelsInUse:
     """Add the version of FlashAttention that each of the model's head sizes gets."""
-    from pulse_train.kernels.triton.attention import choose_flash
     from pulse_train.kernels.triton.flash_versions import takes_head_size
 
     name, remark, replaced = in_use
@@ -73,13 +71,11 @@ def _with_flash(
             replaced += (f"Flash attention does not take heads of size {size}, {slower}",)
             continue
         with deterministic_kernels() if config.deterministic_mode else nullcontext():
-            flash = choose_flash(device, DTYPES[config.precision], size)
-        for fault in flash.faults:
-            refuse_if_forced(kernel_mode(), fault)
-            replaced += (f"{fault}, so version {flash.version} replaces it.",)
-        if flash.version > 2:
-            name += f" FA{flash.version}"
-            remark += f"; FlashAttention {flash.version} for heads of size {size}"
+            newer = choose_attention(device, DTYPES[config.precision], size)
+        replaced += newer.replaced
+        if newer.name:
+            name += f" {newer.name}"
+            remark += f"; {newer.remark}"
     return KernelsInUse(name, remark, replaced)
 
 

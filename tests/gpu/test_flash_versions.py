@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import current_flash_attention_impl
 
 from pulse_train import TrainConfig, UserError
-from pulse_train.kernels import reference
+from pulse_train.kernels import choice, offers, reference
 from pulse_train.kernels.segments import Segments
 from pulse_train.model.registry import spec_of
 from pulse_train.trainer.kernel_report import own_kernels
@@ -58,12 +58,19 @@ class Packages:
         return edges, named["causal"], *(-1 if side is None else side for side in sides)
 
 
+def forget_the_version():
+    from pulse_train.kernels.triton import flash_versions
+
+    choice._choose_attention.cache_clear()
+    flash_versions.load.cache_clear()
+
+
 @pytest.fixture
 def packages(monkeypatch, whole_model):
     """An H100 with both versions installed."""
     from torch.nn.attention import _fa3, _fa4
 
-    from pulse_train.kernels.triton import attention, flash_versions
+    from pulse_train.kernels.triton import flash_versions
 
     packages = Packages()
     kernels_3 = SimpleNamespace(fwd=packages.forward_3, bwd=packages.backward_3)
@@ -77,12 +84,12 @@ def packages(monkeypatch, whole_model):
     monkeypatch.setattr(_fa3, "_fa3_common_support_error", lambda *_: None)
     monkeypatch.setattr(_fa4, "_fa4_common_support_error", lambda *_, **__: None)
     monkeypatch.setattr(_fa4, "_get_device_major", lambda _: 9)
-    monkeypatch.setattr(flash_versions, "_architecture", lambda _: 9)
+    monkeypatch.setattr(offers, "gpu_capability", lambda _: (9, 0))
     monkeypatch.setattr(flash_versions, "_is_installed", lambda _: True)
     monkeypatch.setenv("PULSE_TRAIN_KERNELS", "auto")
-    attention._choose_flash.cache_clear()
+    forget_the_version()
     yield packages
-    attention._choose_flash.cache_clear()
+    forget_the_version()
 
 
 def in_use(head_dim=64, **options):
@@ -104,17 +111,16 @@ def attention_results(attend, dtype):
 @emulated
 @pytest.mark.parametrize(("wrong", "version"), [((), 3), ((3,), 4), ((3, 4), 2)])
 def test_the_fastest_version_that_passes_its_check_is_used(packages, wrong, version):
-    from pulse_train.kernels.triton.attention import attend
-
     packages.ignores_window.update(wrong)
     kernels = in_use()
     assert kernels.name == {2: "triton", 3: "triton FA3", 4: "triton FA4"}[version]
     assert kernels.replaced == tuple(
-        f"FlashAttention {each} gave other results than the reference for heads of size 64, so "
-        f"version {version} replaces it."
+        f"Slower kernels replace those that failed their check (FlashAttention {each} for heads of "
+        "size 64): attend gave other results than the reference."
         for each in wrong
     )
     packages.calls.clear()
+    attend = choice.choose_attention(DEVICE, torch.bfloat16, 64).attend
     ours = attention_results(attend, torch.bfloat16)
     assert set(packages.calls) == {version} - {2}
     for actual, expected in zip(
@@ -128,9 +134,10 @@ def test_the_fastest_version_that_passes_its_check_is_used(packages, wrong, vers
 def test_a_package_that_does_not_import_is_named_and_can_be_an_error(packages, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     (sentence,) = in_use().replaced
-    assert sentence.startswith("FlashAttention 3 raised ModuleNotFoundError")
+    assert "FlashAttention 3" in sentence and "raised ModuleNotFoundError" in sentence
     monkeypatch.setenv("PULSE_TRAIN_KERNELS", "compiled")
-    with pytest.raises(UserError, match="asks for compiled kernels, but FlashAttention 3 raised"):
+    forget_the_version()
+    with pytest.raises(UserError, match=r"asks for compiled kernels, but .*FlashAttention 3"):
         in_use()
 
 

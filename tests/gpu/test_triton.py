@@ -61,6 +61,8 @@ def test_all_kernels_pass_their_first_check_and_are_chosen(dtype):
     plain = {name for name, function in functions.items() if "triton" not in function.__module__}
     # cuBLAS and torch's fused AdamW need no replacement.
     plain -= {"product", "logits", "adamw"}
+    # These are chosen only for a model that has recurrent layers.
+    plain -= {"convolution", "delta_rule"}
     assert plain <= ({"attend"} if dtype == torch.float32 else set())
 
 

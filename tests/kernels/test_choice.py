@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from pulse_train import UserError
-from pulse_train.kernels import choice, reference
-from pulse_train.kernels.interface import Kernels
+from pulse_train.kernels import choice, offers, reference
+from pulse_train.kernels.interface import Kernels, Offer
 from tests.support.cpu_kernels import choosing_anew
 
 NAMES = [name for name in Kernels._fields if callable(getattr(Kernels(), name))]
@@ -19,7 +19,7 @@ def choose():
         def with_offer(wish="auto", **replaced):
             offered = {name: getattr(Kernels(), name) for name in NAMES} | replaced
             patch.setenv("PULSE_TRAIN_KERNELS", wish)
-            patch.setattr(choice, "_offer", lambda *_: ("fast", "fast ones", offered))
+            patch.setattr(offers, "for_layers", lambda *_: [Offer("fast", "fast ones", offered)])
             return choice.choose_kernels(torch.device("cpu"), torch.bfloat16)
 
         yield with_offer

@@ -58,7 +58,8 @@ def test_weight_gradients_are_summed_in_fp32(new, layer):
 def test_every_kernel_of_a_llama_is_compiled():
     chosen = choose_kernels(CPU, BF16)._asdict()
     plain = {name for name, kernel in Kernels()._asdict().items() if chosen[name] is kernel}
-    assert plain == {"replaced", "clamped_swiglu", "clamped_swiglu_backward"}
+    others = {"clamped_swiglu", "clamped_swiglu_backward", "convolution", "delta_rule"}
+    assert plain == {"replaced", *others}
 
 
 def among_nans(random, rows, columns):

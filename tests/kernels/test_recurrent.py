@@ -14,10 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from pulse_train import UserError
-from pulse_train.kernels.recurrent import choice, flash_linear_attention, reference
-from pulse_train.kernels.recurrent.choice import RecurrentKernels, choose_recurrent
-from pulse_train.kernels.recurrent.convolution import causal_convolution
-from pulse_train.kernels.recurrent.delta_rule import gated_delta_rule
+from pulse_train.kernels import offers
+from pulse_train.kernels.choice import choose_recurrent
+from pulse_train.kernels.interface import Offer
+from pulse_train.kernels.recurrent import flash_linear_attention, reference
+from pulse_train.kernels.recurrent.layers import causal_convolution, gated_delta_rule
 from pulse_train.kernels.segments import Segments
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.layers.gated_delta_net import GatedDeltaNet
@@ -240,7 +241,9 @@ def choose():
 
         def with_offer(wish="auto", **offered):
             patch.setenv("PULSE_TRAIN_KERNELS", wish)
-            patch.setattr(choice, "_offer", lambda *_: RecurrentKernels("fast", "fast", **offered))
+            sound = {"convolution": reference.convolution, "delta_rule": reference.delta_rule}
+            offer = Offer("fast", "fast", sound | offered)
+            patch.setattr(offers, "for_recurrent_layers", lambda *_: [offer])
             return choose_recurrent(CPU, torch.bfloat16)
 
         yield with_offer

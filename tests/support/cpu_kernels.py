@@ -10,7 +10,6 @@ import torch
 from pulse_train.kernels import choice
 from pulse_train.kernels.cpu import library
 from pulse_train.kernels.cpu.processor import bf16_unit
-from pulse_train.kernels.recurrent.choice import choose_recurrent
 
 
 def skip_unless_buildable(instructions):
@@ -29,15 +28,17 @@ def skip_unless_buildable(instructions):
 @contextmanager
 def choosing_anew():
     """A context whose choice of kernels is its own."""
-    caches = choice.choose_kernels, choose_recurrent, library.library
+
+    def forget():
+        choice.forget_choices()
+        library.library.cache_clear()
+
     try:
         with pytest.MonkeyPatch.context() as patch:
-            for cache in caches:
-                cache.cache_clear()
+            forget()
             yield patch
     finally:
-        for cache in caches:
-            cache.cache_clear()
+        forget()
 
 
 @contextmanager

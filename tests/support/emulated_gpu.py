@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from pulse_train.kernels import choice
+from pulse_train.kernels import offers
 from tests.support.cpu_kernels import choosing_anew
 
 
@@ -25,7 +25,8 @@ def emulated_gpu():
     try:
         with choosing_anew() as patch, language_patched_once(patch):
             patch.setenv("PULSE_TRAIN_KERNELS", "compiled")
-            patch.setattr(choice, "_offer", lambda *_: choice.gpu_offer(torch.bfloat16, (9, 0)))
+            offer = offers.triton_layers(torch.bfloat16, (9, 0))
+            patch.setattr(offers, "for_layers", lambda *_: [offer])
             mend_interpreter(patch)
             yield
     finally:

@@ -17,8 +17,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pulse_train.kernels import choice, cross_entropy
-from pulse_train.kernels.recurrent import choice as recurrent_choice
+from pulse_train.kernels import choice, cross_entropy, offers
 from tests.support.cpu_kernels import choosing_anew
 
 META = torch.device("meta")
@@ -113,11 +112,11 @@ def meta_gpu():
     with choosing_anew() as patch:
         patch.setenv("PULSE_TRAIN_KERNELS", "compiled")
         patch.setattr(KernelInterface, "__getitem__", launcher)
-        patch.setattr(choice, "_offer", lambda _, dtype: choice.gpu_offer(dtype, (9, 0)))
+        patch.setattr(offers, "gpu_capability", lambda _: (9, 0))
+        # Optional libraries do not run on tensors without values.
+        patch.setattr(offers, "for_attention", lambda *_: [])
+        patch.setattr(offers, "find_spec", lambda _: None)
         patch.setattr(choice, "faults_of", lambda *_: {})
-        patch.setattr(recurrent_choice, "find_spec", lambda _: None)
-        patch.setattr(recurrent_choice, "_offer", lambda _, d: recurrent_choice.gpu_offer(d))
-        patch.setattr(recurrent_choice, "fault_of", lambda *_: None)
         for sizes in (cross_entropy.CHUNK, cross_entropy.TILE):
             patch.setitem(sizes, "meta", sizes["cuda"])
         yield watcher

@@ -5,7 +5,8 @@ import os
 from contextlib import redirect_stderr
 from pathlib import Path
 
-from pulse_train.kernels import choice, reference
+from pulse_train.kernels import offers, reference
+from pulse_train.kernels.interface import Offer
 from tests.support.ranks import on_ranks
 from tests.support.runs import train_on_rank
 
@@ -15,11 +16,11 @@ def warnings_with_a_wrong_kernel(settings, ranks):
         return 2 * reference.swiglu(gate_up)
 
     swiglu = wrong if int(os.environ["RANK"]) in ranks else reference.swiglu
-    choice._offer = lambda *_: ("fast", "fast", {"swiglu": swiglu})
+    offers.for_layers = lambda *_: [Offer("fast", "fast", {"swiglu": swiglu})]
     os.environ["PULSE_TRAIN_KERNELS"] = "auto"
     with redirect_stderr(io.StringIO()) as printed:
         train_on_rank(settings)
-    return [line for line in printed.getvalue().splitlines() if "slower kernels" in line]
+    return [line for line in printed.getvalue().splitlines() if "Slower kernels" in line]
 
 
 def test_the_run_warns_of_a_replacement_on_another_rank(tiny, tmp_path):

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pulse_train.kernels.cpu import (
     adamw,
@@ -13,14 +14,20 @@ from pulse_train.kernels.cpu import (
     elementwise,
     grouped,
     library,
+    recurrent,
     softmax,
 )
 from pulse_train.kernels.cpu.bf16 import lora, products
 from pulse_train.kernels.cpu.processor import bf16_unit
-from pulse_train.kernels.interface import Offer
+from pulse_train.kernels.cpu.recurrent.convolution import convolution
+from pulse_train.kernels.cpu.recurrent.delta_rule import delta_rule
+from pulse_train.kernels.interface import Offer, by_name
+
+#: There are no C kernels for fp16.
+DTYPES = (torch.float32, torch.bfloat16)
 
 
-def cpu_offer(dtype: torch.dtype) -> Offer:
+def layers(dtype: torch.dtype) -> Offer:
     """Build or load the kernels for fp32 or bf16. If that fails, the `OSError` says why."""
     library.library("", dtype)
     offered: list[Callable[..., Any]] = [
@@ -47,6 +54,22 @@ def cpu_offer(dtype: torch.dtype) -> Offer:
         remark += ", with torch's products on AMX"
     else:
         remark += ", with torch's products (this processor is faster in fp32)"
-    kernels = {kernel.__name__: kernel for kernel in offered}
+    kernels = by_name(offered)
     kernels["softmax_sums"] = partial(softmax.softmax_sums, dtype=dtype)
-    return name, remark, kernels
+    return Offer(name, remark, kernels)
+
+
+def recurrent_layers(dtype: torch.dtype) -> Offer:
+    """Build or load the kernels of recurrent layers, which compute in fp32."""
+    library.library(recurrent.PACKAGE)
+    kernels = by_name([convolution, delta_rule])
+    if dtype != torch.float32:
+        kernels = {name: partial(_in_fp32, kernel) for name, kernel in kernels.items()}
+    name = library.instruction_set()
+    return Offer(name, f"compiled for {name}", kernels)
+
+
+def _in_fp32(kernel: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Run a kernel that takes only fp32, and round its result."""
+    *tensors, segments = arguments
+    return kernel(*(tensor.float() for tensor in tensors), segments).to(tensors[0].dtype)

@@ -5,7 +5,7 @@ are merged. Given the merged output and log-sum-exp, the kernel's backward pass 
 call's share of the gradients. So nothing is saved for each call, and nothing is computed again.
 """
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ import triton.language as tl
 from torch import Tensor
 
 from pulse_train.kernels import reference
-from pulse_train.kernels.checks import faults_of, raised
 from pulse_train.kernels.segments import Segments
 from pulse_train.kernels.sinks import sinks_gradient
 from pulse_train.kernels.triton import flash_versions
@@ -26,49 +25,19 @@ _VALUES = 2048
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, sinks: Tensor | None
-) -> Tensor:
-    if not takes_head_size(q.shape[-1]):
-        return reference.attend(q, k, v, segments, window, sinks)
-    flash = choose_flash(q.device, q.dtype, q.shape[-1])
-    return _attend_with(flash, q, k, v, segments, window, sinks)
-
-
-def choose_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> Flash:
-    """Return the fastest installed version that matches the reference at this head size."""
-    return _choose_flash(device, dtype, head_size, torch.are_deterministic_algorithms_enabled())
-
-
-@cache
-def _choose_flash(
-    device: torch.device, dtype: torch.dtype, head_size: int, _deterministic: bool
-) -> Flash:
-    """A version may lack a deterministic kernel for some head size, so each mode has a check."""
-    faults: tuple[str, ...] = ()
-    for version in flash_versions.newer_versions(device, head_size):
-        try:
-            flash = flash_versions.load(version)
-        except Exception as error:  # A package that was built for another torch fails in any way.
-            fault: str | None = raised(error)
-        else:
-            offered = {"attend": partial(_attend_with, flash)}
-            fault = faults_of(offered, device, dtype, head_size).get("attend")
-        if fault is None:
-            return flash._replace(faults=faults)
-        faults += (f"FlashAttention {version} {fault} for heads of size {head_size}",)
-    return flash_versions.BUILT_IN._replace(faults=faults)
-
-
-def _attend_with(
-    flash: Flash,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     segments: Segments,
     window: int | None,
     sinks: Tensor | None,
+    version: int = 2,
 ) -> Tensor:
-    return _Attention.apply(q, k, v, sinks, segments.planned(flash_calls, window), flash)
+    """As `reference.attend`, with that `version` of FlashAttention."""
+    if not takes_head_size(q.shape[-1]):
+        return reference.attend(q, k, v, segments, window, sinks)
+    calls = segments.planned(flash_calls, window)
+    return _Attention.apply(q, k, v, sinks, calls, flash_versions.load(version))
 
 
 class _Attention(torch.autograd.Function):

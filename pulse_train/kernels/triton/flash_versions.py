@@ -6,6 +6,7 @@ the reference that checks them, and under attention dropout, which they refuse.
 """
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -21,31 +22,30 @@ _NARROWEST = 64
 
 
 class Flash(NamedTuple):
-    version: int
+    """The two passes of one version, with the signatures of torch's operators."""
+
     forward: Callable[..., tuple[Tensor, ...]]
     backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    #: What is wrong with each faster version that is installed.
-    faults: tuple[str, ...] = ()
-
-
-#: These operators are private. The backward pass of `varlen_attn` cannot take a merged output.
-BUILT_IN = Flash(
-    2, torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
-)
 
 
 def takes_head_size(size: int) -> bool:
     return size % 8 == 0 and size <= 256
 
 
-def newer_versions(device: torch.device, head_size: int) -> list[int]:
+def newer_versions(capability: tuple[int, int], head_size: int) -> list[int]:
     """The installed versions that should be faster than torch's own, with the fastest first."""
-    if head_size < _NARROWEST:
+    if head_size < _NARROWEST or not takes_head_size(head_size):
         return []
-    return list(filter(_is_installed, _VERSIONS.get(_architecture(device), ())))
+    return list(filter(_is_installed, _VERSIONS.get(capability[0], ())))
 
 
+@cache
 def load(version: int) -> Flash:
+    """A package that was built for another torch may raise any error here."""
+    if version == 2:
+        # These operators are private. `varlen_attn`'s backward pass cannot take a merged output.
+        aten = torch.ops.aten
+        return Flash(aten._flash_attention_forward, aten._flash_attention_backward)
     name = f"fa{version}"
     adapter = import_module(f"torch.nn.attention._{name}")
     if current_flash_attention_impl() != name.upper():
@@ -53,11 +53,7 @@ def load(version: int) -> Flash:
         getattr(adapter, f"register_flash_attention_{name}")().remove()
     forward = getattr(adapter, f"_{name}_flash_attention_forward_impl")
     backward = getattr(adapter, f"_{name}_flash_attention_backward_impl")
-    return Flash(version, forward, backward)
-
-
-def _architecture(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    return Flash(forward, backward)
 
 
 def _is_installed(version: int) -> bool:

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from pulse_train.distributed.tensor_parallel import share_of
 from pulse_train.errors import UserError
-from pulse_train.kernels.recurrent.convolution import causal_convolution
-from pulse_train.kernels.recurrent.delta_rule import gated_delta_rule
+from pulse_train.kernels.recurrent.layers import causal_convolution, gated_delta_rule
 from pulse_train.kernels.segments import Segments
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.inputs import ONLY_CAUSAL_MASKS, ModelInputs
