@@ -9,7 +9,7 @@ from pulse_train.config.runs import TrainConfig
 from pulse_train.data.formats.conversation import PREFERENCE_DATA, REJECTED_LABEL, BadRecord
 from pulse_train.data.formats.detection import RecordParser
 from pulse_train.data.formats.extra_fields import TEXT
-from pulse_train.data.formats.preference import KTO_FIELDS
+from pulse_train.data.formats.kto_labels import KTO_FIELDS
 from pulse_train.data.readers.file_reader import FileReader
 from pulse_train.data.readers.json_text import parse
 from pulse_train.data.readers.sources import DataSource, training_sources

@@ -16,7 +16,7 @@ from pulse_train.data.formats.conversation import (
 )
 from pulse_train.data.formats.detection import RecordParser
 from pulse_train.data.formats.extra_fields import PRE_ENCODED, TEXT
-from pulse_train.data.formats.preference import KTO_FIELDS
+from pulse_train.data.formats.kto_labels import KTO_FIELDS
 from pulse_train.data.readers.file_reader import FileReader
 from pulse_train.data.readers.files import DataFile
 from pulse_train.data.readers.json_text import parse

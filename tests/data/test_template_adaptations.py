@@ -3,7 +3,7 @@
 import pytest
 
 from pulse_train.data.dataset.account import account
-from pulse_train.data.templates import replies
+from pulse_train.data.templates import reply_finder
 from pulse_train.data.templates.rendering import Renderer
 from pulse_train.errors import UserError
 from tests.data.chat_styles import CHATML, NEMO, chat_tokenizer, published, published_tokenizer
@@ -194,7 +194,7 @@ def test_the_quick_way_for_long_chats_gives_the_same_samples(
 ):
     found = []
     for few in (0, 1000):
-        monkeypatch.setattr(replies, "_FEW_REPLIES", few)
+        monkeypatch.setattr(reply_finder, "_FEW_REPLIES", few)
         options = {"train_on": train_on, "data_cache_path": tmp_path / str(few)}
         found.append(samples_of(under(published(name), long_chat(7), TOOLS, **options).train))
     assert found[0] == found[1]

@@ -206,7 +206,7 @@ def check(template, dialogue, switch):
         return False
 
     # Unless something was adapted, this is the template as it was published.
-    template.learn_from_account(notes)
+    template.prepare_export(notes)
     jinja = template.exported
     places = [n for n, message in enumerate(dialogue.messages) if message.get("weight")]
     prompts = {place: dialogue.rendered(jinja, place) for place in places}

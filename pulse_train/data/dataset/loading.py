@@ -92,7 +92,7 @@ def load_data(
             "Prepare each source into a folder of its own, and give the weights here."
         )
     stores = [part.store for selection in train for part in selection.parts]
-    template.learn_from_account({note for store in stores for note in store.meta["notes"]})
+    template.prepare_export({note for store in stores for note in store.meta["notes"]})
     if options.split is not None:
         shares = split_shares(options.split)
         splits = (split_selection(each, shares) for each in train)

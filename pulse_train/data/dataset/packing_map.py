@@ -14,8 +14,8 @@ from pulse_train.data.formats.conversation import (
     NO_LABELS,
     NOT_ERRORS,
     BadRecord,
-    Judged,
     Notes,
+    Preference,
     has_weights,
 )
 from pulse_train.data.formats.detection import RecordParser
@@ -79,7 +79,7 @@ class PackingMap:
         for number, record in enumerate(records, self.counts["records"] + 1):
             try:
                 content = self._parser.parse(record)[1]
-                assert not isinstance(content, Judged), "the objective is sft"
+                assert not isinstance(content, Preference), "the objective is sft"
                 if has_weights(content):
                     raise BadRecord("bad_field", "a weight must be 0 or 1, as rows have no others")
                 contents[number] = content

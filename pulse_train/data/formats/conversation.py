@@ -1,4 +1,9 @@
-"""The content of a record, in one form for all record formats."""
+"""The content of a record, in one form for all record formats.
+
+A format's reader returns a `Conversation`, a `Document` or `PreEncoded` tokens, or a `Preference`
+between two of those. It raises `BadRecord` for a record that must be set aside, and counts in
+`Notes` whatever else the user should know.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -14,15 +19,22 @@ Notes = Counter[str]
 #: A note that starts with this counts something of a record that does not reach the tokens.
 LEFT_OUT = "left out: "
 
-NO_LABELS, REJECTED_LABEL, HAS_MEDIA = "no_labels", "rejected_label", "has_media"
-IDENTICAL_PAIR, LOST_PIECE = "identical_pair", "lost_piece"
-#: The reasons that mean that the data and `--objective` do not go together.
-PREFERENCE_DATA, NO_PREFERENCE = "preference_data", "no_preference"
+# Reasons for setting a record aside. Token stores and reports hold these values.
+NO_LABELS = "no_labels"
+REJECTED_LABEL = "rejected_label"
+HAS_MEDIA = "has_media"
+IDENTICAL_PAIR = "identical_pair"
+#: The template would drop something that a reply depends on.
+LOST_PIECE = "lost_piece"
+#: These two mean that the data and `--objective` do not go together.
+PREFERENCE_DATA = "preference_data"
+NO_PREFERENCE = "no_preference"
 #: The reasons for setting a record aside that are no mistake in it, and so never stop a run.
 NOT_ERRORS = (NO_LABELS, REJECTED_LABEL, HAS_MEDIA, IDENTICAL_PAIR, LOST_PIECE)
 
 
 def unread_note(plural: str, key: str) -> str:
+    """The note that counts an ignored field. `plural` names what has it, such as "messages"."""
     return f"{plural} with the field {key!r:.40}, which is not read"
 
 
@@ -62,6 +74,8 @@ class NativeForm:
 
 @dataclass(slots=True)
 class Turn:
+    """One text in one role. An assistant message is up to several: reasoning, text and calls."""
+
     role: Role
     text: str
     #: Whether its tokens are labels. False if the model does not speak, or if the weight is 0.
@@ -78,6 +92,8 @@ class Turn:
 
 @dataclass(slots=True)
 class Conversation:
+    """A dialogue, with everything that a template may write besides its turns."""
+
     #: The opening system message, if there is one.
     instruction: str | None
     turns: list[Turn]
@@ -125,7 +141,7 @@ class PreEncoded:
 Content = Conversation | Document | PreEncoded
 
 
-class Judged(NamedTuple):
+class Preference(NamedTuple):
     """A preference pair, or one reply that is labelled as good or bad. Each has its prompt."""
 
     chosen: Content | None

@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from pulse_train.config.data import RecordOptions
-from pulse_train.data.formats import messages, pairs, preference
+from pulse_train.data.formats import kto_labels, messages, pairs
 from pulse_train.data.formats.conversation import (
     NO_PREFERENCE,
     BadRecord,
     Content,
     Document,
-    Judged,
+    Preference,
 )
 from pulse_train.data.formats.extra_fields import (
     PAIR,
@@ -37,14 +37,16 @@ _NOT_OFFERED |= {name for sides in pairs.SIDES[1:] for name in sides}
 
 
 class RecordFormat(NamedTuple):
+    """A kind of record: the fields that identify it, those that it also reads, and its reader."""
+
     name: str
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    read: Callable[[dict[str, Any], FieldReader], Content | Judged]
+    read: Callable[[dict[str, Any], FieldReader], Content | Preference]
 
 
 def _formats(options: RecordOptions, tokenizer: Tokenizer) -> list[RecordFormat]:
-    """A record gets the first of these formats whose required fields it has."""
+    """All formats. A record gets the first one whose required fields it has."""
     context = ("system", "tools", "functions")
     exchanges = [("prompt", "completion"), ("context", "target")]
     beside = (*pairs.PROMPTS, "history", *context)
@@ -104,48 +106,50 @@ class RecordParser:
         """Whether these column names match a record format."""
         return self._find(set(self.fields.names(tuple(columns))) - _NOT_OFFERED) is not None
 
-    def parse(self, record: Any) -> tuple[str, Content | Judged]:
+    def parse(self, record: Any) -> tuple[str, Content | Preference]:
         """Return the format name and the content of a `RawRecord.value`. Raises `BadRecord`."""
-        if type(record) is str:
-            record = parse(record)
-        elif isinstance(record, BadRecord):
-            raise record
-        if type(record) is list and record and type(record[0]) is dict:
-            record = {"messages": record}
-        if type(record) is not dict:
-            raise BadRecord("unknown_shape", f"a record must be an object, not {record!r:.40}")
-        record = self.fields.renamed(record)
-        if self._options.judgements:
+        wants_preferences = self._options.judgements
+        record = self.fields.renamed(_as_object(record))
+        if wants_preferences:
             record = pairs.as_pair(record, self.fields)
-        # In a table with several formats, each record has the fields of the others, but empty.
-        filled = tuple(k for k, v in record.items() if v is not None and (type(v) is not str or v))
-        if self._options.judgements:
-            # One side of a pair may be an empty reply.
-            begun = [sides for sides in pairs.SIDES if not set(sides).isdisjoint(filled)]
-            filled += tuple(key for sides in begun for key in sides if record.get(key) == "")
-        match = self._match(filled) or self._match(
-            tuple(key for key, value in record.items() if value is not None)
-        )
-        if match is None:
-            self._refuse(record)
-        record_format, extra = match
-        name, judgements, label = record_format.name, self._options.judgements, None
-        if judgements and name != PAIR:
+        record_format, extra = self._format_of(record)
+        name = record_format.name
+        label = None
+        if wants_preferences and name != PAIR:
             label = self._label_field(extra)
             extra = [key for key in extra if key != label]
-        if extra and (judgements or name != PAIR):
+        if extra and (wants_preferences or name != PAIR):
             check_extra_fields(record, extra, name)
         content = record_format.read(record, self.fields)
-        if label and not isinstance(content, Judged):
-            content = preference.labelled(content, label, record[label])
+        if label and not isinstance(content, Preference):
+            content = kto_labels.labelled(content, label, record[label])
         if extra:
             read_extra_fields(record, extra, name, content, self.fields)
         return name, content
 
+    def _format_of(self, record: dict[str, Any]) -> tuple[RecordFormat, list[str]]:
+        """The record's format, and the fields that this format does not read."""
+        # In a table with several formats, each record has the fields of the others, but empty.
+        filled = tuple(
+            key
+            for key, value in record.items()
+            if value is not None and (type(value) is not str or value)
+        )
+        if self._options.judgements:
+            # One side of a pair may be an empty reply.
+            begun = [sides for sides in pairs.SIDES if not set(sides).isdisjoint(filled)]
+            filled += tuple(key for sides in begun for key in sides if record.get(key) == "")
+        match = self._match(filled)
+        if match is None:
+            match = self._match(tuple(key for key, value in record.items() if value is not None))
+        if match is None:
+            self._refuse(record)
+        return match
+
     def _label_field(self, extra: list[str]) -> str:
         """Return the field that judges a record which is no pair. Only KTO can use one."""
         objective = self._options.objective
-        label = next((key for key in preference.KTO_FIELDS if key in extra), None)
+        label = next((key for key in kto_labels.KTO_FIELDS if key in extra), None)
         if label and objective == "kto":
             return label
         needed = '"chosen" and "rejected"'
@@ -164,28 +168,47 @@ class RecordParser:
         return None
 
     def _refuse(self, record: dict[str, Any]) -> NoReturn:
-        if match := self._find(record):
+        """Raise the `BadRecord` that best says why no format fits."""
+        match = self._find(record)
+        if match:
             null = next(key for key in match[0].required if record[key] is None)
             raise BadRecord("bad_field", f'"{null}" is null')
         check_record_is_no_tree(record)
-        values, example = record.values(), "question=prompt answer=completion"
+        values = record.values()
         if values and all(type(value) is dict for value in values):
             raise BadRecord(
                 "unknown_shape",
                 f"{list(record)!r:.120} seem to be whole columns; with pandas, save them by "
                 'to_json(orient="records", lines=True)',
             )
-        known = "; ".join(" + ".join(f.required) for f in self._formats if f.name != PAIR)
         if self._options.judgements:
-            known, example = "chosen + rejected", "better=chosen worse=rejected"
-            known += "; or a supervised record + label" * (self._options.objective == "kto")
-        raise BadRecord(
-            "unknown_shape",
+            known = "chosen + rejected"
+            example = "better=chosen worse=rejected"
+            if self._options.objective == "kto":
+                known += "; or a supervised record + label"
+        else:
+            known = "; ".join(" + ".join(f.required) for f in self._formats if f.name != PAIR)
+            example = "question=prompt answer=completion"
+        message = (
             f"the fields {list(record)!r:.120} make no known record ({known}); --field maps "
             f"other names, as in --field {example}"
-            + "; if one of them holds all the records, save that list alone"
-            * any(type(value) is list for value in values),
         )
+        if any(type(value) is list for value in values):
+            message += "; if one of them holds all the records, save that list alone"
+        raise BadRecord("unknown_shape", message)
+
+
+def _as_object(value: Any) -> dict[str, Any]:
+    """A `RawRecord.value` as a dict. A bare list of messages counts as a record."""
+    if type(value) is str:
+        value = parse(value)
+    elif isinstance(value, BadRecord):
+        raise value
+    if type(value) is list and value and type(value[0]) is dict:
+        return {"messages": value}
+    if type(value) is not dict:
+        raise BadRecord("unknown_shape", f"a record must be an object, not {value!r:.40}")
+    return value
 
 
 def _read_text(record: dict[str, Any], fields: FieldReader) -> Document:

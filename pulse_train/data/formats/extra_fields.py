@@ -11,17 +11,21 @@ from pulse_train.data.formats.conversation import (
     BadRecord,
     Content,
     Conversation,
-    Judged,
+    Preference,
 )
 from pulse_train.data.formats.documents import read_documents
 from pulse_train.data.formats.fields import FieldReader, as_bool, parse_if_string, unused_hint
+from pulse_train.data.formats.kto_labels import check_kto_label, kto_label
 from pulse_train.data.formats.loss_switches import RECORD_SWITCHES, RECORD_WEIGHTS, parse_weight
 from pulse_train.data.formats.media import check_media, find_media_tag
-from pulse_train.data.formats.preference import check_kto_label, kto_label
 from pulse_train.data.formats.reply_trees import check_record_is_no_tree
 from pulse_train.data.formats.tools import to_json
 
-TEXT, PRE_ENCODED, PAIR = "text", "pre-encoded", "preference"
+# The names of the formats whose extra fields are treated differently.
+TEXT = "text"
+PRE_ENCODED = "pre-encoded"
+PAIR = "preference"
+
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "enable_thinking")
 
 
@@ -45,20 +49,21 @@ def read_extra_fields(
     record: dict[str, Any],
     extra: list[str],
     format_name: str,
-    content: Content | Judged,
+    content: Content | Preference,
     fields: FieldReader,
 ) -> None:
     """Put the weight, documents and template arguments into `content`. Count the other fields."""
-    sides = [side for side in content if side] if isinstance(content, Judged) else [content]
+    sides = [side for side in content if side] if isinstance(content, Preference) else [content]
     conversations = [side for side in sides if isinstance(side, Conversation)]
     for key in extra:
+        weight = _weight(record, key, format_name) if key in RECORD_WEIGHTS else None
         if key in _TEMPLATE_FIELDS and conversations:
             for conversation in conversations:
                 conversation.template_arguments = _template_arguments(record)
         elif key == "documents" and conversations:
             for conversation in conversations:
                 conversation.documents = read_documents(record[key])
-        elif key in RECORD_WEIGHTS and (weight := _weight(record, key, format_name)) is not None:
+        elif weight is not None:
             for side in sides:
                 side.weight *= weight
         elif not (_has_reply(format_name) and kto_label(key, record[key])):
@@ -66,7 +71,7 @@ def read_extra_fields(
 
 
 def _weight(record: dict[str, Any], key: str, format_name: str) -> float | None:
-    """The record's weight, or None if the field is none, like "3 kg" beside a product's text."""
+    """The record's weight. None if it is a plain text and the field is no number, like "3 kg"."""
     try:
         weight = 1.0 if record[key] == "" else parse_weight(key, record[key])
     except BadRecord:
@@ -83,7 +88,7 @@ def _switched_off(key: str) -> BadRecord:
 
 
 def _has_reply(format_name: str) -> bool:
-    """Beside a text or a pair, a label of 0 is a class and not a verdict on one reply."""
+    """Whether the format has one reply, which a `label` can call bad. Elsewhere 0 is a class."""
     return format_name not in (TEXT, PRE_ENCODED, PAIR)
 
 
@@ -95,8 +100,10 @@ def _template_arguments(record: dict[str, Any]) -> dict[str, Any] | None:
     to_json(given, what)
     # A table gives each record the keys of all the others, as nulls.
     arguments = {key: value for key, value in (given or {}).items() if value is not None}
-    if (value := record.get("enable_thinking")) not in (None, ""):
-        if (thinking := as_bool(value)) is None:
+    value = record.get("enable_thinking")
+    if value not in (None, ""):
+        thinking = as_bool(value)
+        if thinking is None:
             raise BadRecord("bad_field", f'"enable_thinking" is not true or false: {value!r:.20}')
         arguments.setdefault("enable_thinking", thinking)
     return arguments or None

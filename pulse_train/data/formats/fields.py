@@ -1,5 +1,6 @@
 """Reads the fields of a record: maps field names and speakers, and checks values."""
 
+import math
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
@@ -62,11 +63,12 @@ class FieldReader:
         return renamed
 
     def text(self, value: Any, what: str) -> str:
+        """Return `value` as text. A number is read as it was written. `what` names it in errors."""
         if type(value) is str:
             if not value.isascii():
                 check_unicode(value, what)
             return value
-        if type(value) in (int, float, JsonFloat) and value - value == 0:
+        if type(value) is int or (type(value) in (float, JsonFloat) and math.isfinite(value)):
             self.notes["numbers read as text"] += 1
             return value.literal if isinstance(value, JsonFloat) else str(value)
         found = "missing or null" if value is None else f"{value!r:.40}"
@@ -76,6 +78,7 @@ class FieldReader:
         return "" if value is None else self.text(value, what)
 
     def note_unread(self, item: dict[str, Any], known: set[str], plural: str) -> None:
+        """Count the filled fields of `item` that are not `known`."""
         for key in item.keys() - known:
             if item[key] is not None:
                 self.count_unread(plural, key)
@@ -83,7 +86,7 @@ class FieldReader:
     def note_rivals(
         self, item: dict[str, Any], names: Iterable[str], read: Any, plural: str
     ) -> None:
-        """`names` all mean the same. Count those that hold something other than what was `read`."""
+        """Of the synonyms `names`, count those that hold another value than the one `read`."""
         for key in names:
             if item.get(key) not in (None, "", [], read):
                 self.count_unread(plural, key)
@@ -106,21 +109,27 @@ class FieldReader:
         return [self.renamed(item) for item in value]
 
     def _our_names(self, keys: Iterable[str]) -> tuple[str, ...]:
-        plain = (key.strip().lower() for key in keys)
-        names = [self._names.get(name, name) for name in plain]
+        """Put `keys` in lower case and apply `--field`."""
+        given = [key.strip().lower() for key in keys]
         # A field that the user mapped replaces a field that already had that name.
-        mapped = {self._names[k.strip().lower()] for k in keys if k.strip().lower() in self._names}
-        return tuple(
-            f"{name} (displaced)" if name in mapped and name == key.strip().lower() else name
-            for key, name in zip(keys, names, strict=True)
-        )
+        taken = {self._names[name] for name in given if name in self._names}
+        names = []
+        for name in given:
+            if name in self._names:
+                names.append(self._names[name])
+            elif name in taken:
+                names.append(f"{name} (displaced)")
+            else:
+                names.append(name)
+        return tuple(names)
 
     def _role(self, speaker: str) -> Role:
         name = speaker.strip().lower()
         name = self._speakers.get(name, name)
         if name in _SPEAKERS:
             return _SPEAKERS[name]
-        if matches := [role for role in _TAGGED if role.value in name]:
+        matches = [role for role in _TAGGED if role.value in name]
+        if matches:
             return matches[-1]
         raise BadRecord(
             "unknown_speaker",
@@ -161,6 +170,7 @@ def parse_if_string(value: Any, what: str) -> Any:
 
 
 def check_unicode(text: str, what: str) -> None:
+    """Raise `BadRecord` if `text` has a lone surrogate, which no tokenizer can encode."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -174,6 +184,7 @@ def check_unicode(text: str, what: str) -> None:
 def _parse_mapping(
     flag: str, entries: list[str], known: Collection[str], only_second: Collection[str] = ()
 ) -> dict[str, str]:
+    """Read a flag's `YOURS=OURS` entries. The reverse order works too, except for `only_second`."""
     pairs = {}
     for entry in entries:
         yours, _, ours = (word.strip().lower() for word in entry.partition("="))

@@ -1,4 +1,7 @@
-"""Reads the fields with which other trainers say whether a message is trained."""
+"""Reads the fields with which other trainers say whether a message is trained, and how much.
+
+A switch is a field such as `loss`, `train` or `weight`. A weight of 0 counts as off.
+"""
 
 import math
 from contextlib import suppress
@@ -33,9 +36,8 @@ def read_switch(item: dict[str, Any]) -> bool | None:
         if key in _RANGES and value:
             raise BadRecord("bad_field", PARTLY_TRAINED + unused_hint(key))
         if key in _ON and value is not None:
-            if (
-                state := bool(parse_weight(key, value)) if key in _WEIGHTS else as_bool(value)
-            ) is None:
+            state = parse_weight(key, value) != 0 if key in _WEIGHTS else as_bool(value)
+            if state is None:
                 problem = f"{key} must be 0 or 1, or false or true, not {value!r:.20}"
                 raise BadRecord("bad_field", problem + unused_hint(key))
             states.append(state == _ON[key])
@@ -49,9 +51,11 @@ def read_weight(item: dict[str, Any]) -> float:
 
 
 def parse_weight(key: str, value: Any) -> float:
+    """Read a number that fits in fp32, or true or false as 1 or 0."""
     with suppress(TypeError, ValueError, OverflowError):
         state = as_bool(value)
-        if abs(number := float(value if state is None else state)) < LARGEST_WEIGHT:
+        number = float(value if state is None else state)
+        if abs(number) < LARGEST_WEIGHT:
             return number
     raise BadRecord("bad_field", f"{key} must be a number, not {value!r:.20}" + unused_hint(key))
 

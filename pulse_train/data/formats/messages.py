@@ -1,4 +1,8 @@
-"""Reads lists of messages: `messages`, ShareGPT's `conversations` and Gemini's `contents`."""
+"""Reads lists of messages: `messages`, ShareGPT's `conversations` and Gemini's `contents`.
+
+A message becomes one or more turns: the tool results in it, its reasoning, its text, and each of
+its tool calls. `Turn.same_message` remembers which turns came from one message.
+"""
 
 from typing import Any
 
@@ -39,7 +43,8 @@ GEMINI_SYSTEM = ("systeminstruction", "system_instruction")
 
 def read_messages(record: dict[str, Any], fields: FieldReader) -> Conversation:
     key = "messages" if record.get("messages") is not None else "conversations"
-    if config := parse_if_string(record.get("toolconfig"), '"toolConfig"'):
+    config = parse_if_string(record.get("toolconfig"), '"toolConfig"')
+    if config:
         # Bedrock keeps the tools here.
         if not isinstance(config, dict):
             raise BadRecord("bad_field", f'"toolConfig" must be an object, not {config!r:.40}')
@@ -102,6 +107,7 @@ def continues_message(turns: list[Turn], role: Role, trained: bool) -> bool:
 
 
 def _add_message(turns: list[Turn], message: dict[str, Any], fields: FieldReader) -> None:
+    """Append the turns of one message to `turns`."""
     speaker, value = first_of(message, _SPEAKER), first_of(message, _CONTENT)
     if value is None and message.get("parts") is not None:
         # This is Gemini's form, in which the user speaks unless a role is given.
@@ -119,9 +125,10 @@ def _add_message(turns: list[Turn], message: dict[str, Any], fields: FieldReader
         _add_with_responses(turns, message, fields)
         return
     # Only the template knows whether it reads these. It counts those that it does not.
-    own = {key: message[key] for key in sorted(message.keys() - _KNOWN) if message[key] is not None}
-    for key, held in own.items():
-        check_media(key, held)
+    unknown = sorted(message.keys() - _KNOWN)
+    native_fields = {key: message[key] for key in unknown if message[key] is not None}
+    for key in native_fields:
+        check_media(key, native_fields[key])
     content = read_content(value, role, fields)
     content.calls += _calls(message, fields)
     reasoning = next((message[key] for key in _REASONING if message.get(key) not in (None, "")), "")
@@ -130,9 +137,9 @@ def _add_message(turns: list[Turn], message: dict[str, Any], fields: FieldReader
     fields.note_rivals(message, _REASONING, reasoning, "messages")
     switches = {read_switch(message), content.switch, _switch_of_calls(content)} - {None}
     trained = is_trained(all(switches) if switches else None, role in MODEL_ROLES, fields)
-    has_own_content = own.get("function_calls") or own.get("functions") or own.get("tools")
-    if value is None and not (content.calls or content.reasoning or has_own_content):
-        if not message.keys() & {*_CONTENT} and message.keys() - _KNOWN:
+    has_tools = any(native_fields.get(key) for key in ("function_calls", "functions", "tools"))
+    if value is None and not (content.calls or content.reasoning or has_tools):
+        if unknown and message.keys().isdisjoint(_CONTENT):
             raise BadRecord("bad_field", f"no content among {list(message)!r:.80}; try --field")
         fields.notes["messages without content, not trained"] += 1
         trained = False
@@ -140,8 +147,8 @@ def _add_message(turns: list[Turn], message: dict[str, Any], fields: FieldReader
     new = _turns_of(content, role, trained, details, fields)
     for turn in new:
         turn.weight = read_weight(message) * content.weight
-    if native_role or own or content.parts:
-        new[0].native = NativeForm(native_role, own, content.parts)
+    if native_role or native_fields or content.parts:
+        new[0].native = NativeForm(native_role, native_fields, content.parts)
     if fields.trains_all and role not in MODEL_ROLES and new[0].weight != 1:
         fields.notes[f"{LEFT_OUT}weights of messages in which the model does not speak"] += 1
     # An assistant message that starts with its own calls or reasoning starts a new message.
@@ -165,7 +172,7 @@ def _add_with_responses(turns: list[Turn], message: dict[str, Any], fields: Fiel
         text = text if isinstance(text, str) else to_json(text, "a tool's result")
         details = {"name": fields.text(each["name"], "name")} if each.get("name") else None
         native = NativeForm(tool_response=each)
-        turns.append(Turn(Role.TOOL, text, False, False, details, native=native))
+        turns.append(Turn(Role.TOOL, text, trained=False, details=details, native=native))
     if first_of(rest, _CONTENT):
         _add_message(turns, rest, fields)
 
@@ -177,33 +184,34 @@ def _turns_of(
     text, reasoning, calls = content.text, content.reasoning, content.calls
     if content.results and role not in (Role.USER, Role.TOOL):
         raise BadRecord("bad_field", "only the user or a tool can have a tool's result")
-    if role is Role.TOOL_CALL and (parsed_calls := parse_calls(text)):
+    parsed_calls = parse_calls(text) if role is Role.TOOL_CALL else None
+    if parsed_calls:
         calls, text = parsed_calls + calls, ""
     elif (calls or reasoning) and role is not Role.ASSISTANT:
         raise BadRecord("bad_field", "only the assistant can have reasoning or tool calls")
     new = [Turn(Role.REASONING, reasoning, trained)] if reasoning else []
     if text or not (calls or reasoning or content.results):
-        new.append(Turn(role, text, trained, bool(new), details or None))
+        new.append(Turn(role, text, trained, same_message=bool(new), details=details or None))
     for call in calls:
-        command = call_text(call)
-        id = {"id": fields.text(call["id"], "id")} if call.get("id") is not None else None
-        new.append(Turn(Role.TOOL_CALL, command, trained, bool(new), id))
+        turn = Turn(Role.TOOL_CALL, call_text(call), trained, same_message=bool(new))
+        if call.get("id") is not None:
+            turn.details = {"id": fields.text(call["id"], "id")}
+        new.append(turn)
     return content.results + new
 
 
 def _calls(message: dict[str, Any], fields: FieldReader) -> list[Any]:
-    calls, older = (
-        _as_list(parse_if_string(message.get(key), key) or [])
-        for key in ("tool_calls", "function_call")
-    )
+    """A message's `tool_calls`, or else its `function_call`, which is OpenAI's older form."""
+    calls = _as_list(parse_if_string(message.get("tool_calls"), "tool_calls") or [])
+    older = _as_list(parse_if_string(message.get("function_call"), "function_call") or [])
     # Some clients write the first call in both forms.
-    if calls and older and not {*map(call_text, older)} <= {*map(call_text, calls)}:
+    if calls and older and not set(map(call_text, older)).issubset(map(call_text, calls)):
         fields.count_unread("messages", "function_call")
     return calls or older
 
 
 def _switch_of_calls(content: MessageContent) -> bool | None:
-    """A call's switch stands for its message, if the message has nothing else to train."""
+    """False if the loss is off for a message's calls. That must then hold for all of it."""
     switches = {read_switch(call) for call in content.calls if isinstance(call, dict)}
     if False not in switches:
         return None

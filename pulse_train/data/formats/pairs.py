@@ -1,4 +1,9 @@
-"""Reads preference pairs: a prompt, the reply that was chosen, and the one that was rejected."""
+"""Reads preference pairs: a prompt, the reply that was chosen, and the one that was rejected.
+
+Data sets write a pair in several ways: a prompt with two replies, two whole dialogues that begin
+alike, two plain texts, or a supervised record with a rejected reply beside it. Each becomes a
+`Preference` whose two sides share an untrained prompt.
+"""
 
 import re
 from collections.abc import Sequence
@@ -16,14 +21,14 @@ from pulse_train.data.formats.conversation import (
     BadRecord,
     Content,
     Document,
-    Judged,
+    Preference,
     Role,
     Turn,
 )
 from pulse_train.data.formats.fields import FieldReader, first_of, parse_if_string
 from pulse_train.data.formats.messages import make_conversation, read_turns
 from pulse_train.data.formats.pre_encoded import read_pre_encoded
-from pulse_train.data.formats.prompt_completion import is_json_messages, read_history
+from pulse_train.data.formats.prompt_completion import is_json_messages, read_history, shortened
 from pulse_train.data.tokenization.tokenizer import Tokenizer
 
 #: The names of the two sides in TRL, in LLaMA-Factory v1 and at OpenAI.
@@ -44,42 +49,52 @@ _PLAIN_TEXT_NOTE = "pairs without a prompt, read as plain text (--field YOURS=pr
 
 def as_pair(record: dict[str, Any], fields: FieldReader) -> dict[str, Any]:
     """Rewrite a supervised record that has a rejected reply to `chosen` and `rejected`."""
-    key = next((key for key in _REJECTED if record.get(key) not in (None, "")), None)
-    own = next((name for name in (*_DIALOGUES, *_REPLIES) if record.get(name)), None)
-    if not key or not own or first_of(record, [chosen for chosen, _ in SIDES]) is not None:
+    rejected_key = next((key for key in _REJECTED if record.get(key) not in (None, "")), None)
+    chosen_key = next((key for key in (*_DIALOGUES, *_REPLIES) if record.get(key)), None)
+    is_pair = first_of(record, [chosen for chosen, _ in SIDES]) is not None
+    if is_pair or not rejected_key or not chosen_key:
         return record
-    chosen, rejected = record[own], record[key]
+    chosen, rejected = record[chosen_key], record[rejected_key]
     if isinstance(rejected, list) and rejected and all(type(item) is str for item in rejected):
         if len(rejected) > 1:
-            raise _several_replies(key, len(rejected))
-        (rejected,) = rejected
-    rest = {name: value for name, value in record.items() if name not in (own, key)}
-    if own in _REPLIES:
+            raise _several_replies(rejected_key, len(rejected))
+        rejected = rejected[0]
+    rest = {key: value for key, value in record.items() if key not in (chosen_key, rejected_key)}
+    if chosen_key in _REPLIES:
         if "query" in rest and not _prompt_fields(rest):
             rest["prompt"] = rest.pop("query")
         return rest | {"chosen": chosen, "rejected": rejected}
-    chosen = fields.objects(chosen, f'"{own}"')
-    roles = [fields.role(str(first_of(each, ("role", "from")))) for each in chosen]
+    chosen = fields.objects(chosen, f'"{chosen_key}"')
+    roles = [_role_of(message, fields) for message in chosen]
     if not roles or roles[-1] not in MODEL_ROLES:
-        raise BadRecord("bad_field", f'beside "{key}", "{own}" must end in the chosen reply')
+        raise BadRecord(
+            "bad_field", f'beside "{rejected_key}", "{chosen_key}" must end in the chosen reply'
+        )
     if type(rejected) is str and not is_json_messages(rejected):
         # A text takes the place of the last message.
         rejected = [*chosen[:-1], {"role": "assistant", "content": rejected}]
     else:
-        is_one = isinstance(rejected, dict) and first_of(rejected, ("role", "from"))
-        rejected = fields.objects([rejected] if is_one else rejected, f'"{key}"')
-        if rejected and fields.role(str(first_of(rejected[0], ("role", "from")))) in MODEL_ROLES:
+        if isinstance(rejected, dict) and first_of(rejected, ("role", "from")):
+            rejected = [rejected]
+        rejected = fields.objects(rejected, f'"{rejected_key}"')
+        if rejected and _role_of(rejected[0], fields) in MODEL_ROLES:
             # Messages take the place of everything after the user's last one.
-            asked = max((n for n, role in enumerate(roles, 1) if role is Role.USER), default=0)
-            rejected = chosen[:asked] + rejected
+            prompt_end = max((n for n, role in enumerate(roles, 1) if role is Role.USER), default=0)
+            rejected = chosen[:prompt_end] + rejected
     return rest | {"chosen": chosen, "rejected": rejected}
 
 
+def _role_of(message: dict[str, Any], fields: FieldReader) -> Role:
+    return fields.role(str(first_of(message, ("role", "from"))))
+
+
 class PairReader:
+    """Reads a pair whose chosen and rejected reply are in the two fields `sides`."""
+
     def __init__(self, sides: tuple[str, str], options: RecordOptions, tokenizer: Tokenizer):
         self._sides, self._options, self._tokenizer = sides, options, tokenizer
 
-    def __call__(self, record: dict[str, Any], fields: FieldReader) -> Judged:
+    def __call__(self, record: dict[str, Any], fields: FieldReader) -> Preference:
         if not self._options.judgements:
             raise BadRecord(
                 PREFERENCE_DATA,
@@ -88,14 +103,16 @@ class PairReader:
             )
         values = [record[key] for key in self._sides]
         if all(isinstance(value, dict) and "input_ids" in value for value in values):
-            return Judged(*(read_pre_encoded(value, self._tokenizer.size) for value in values))
-        if isinstance(request := record.get("input"), dict):
+            return Preference(*(read_pre_encoded(value, self._tokenizer.size) for value in values))
+        request = record.get("input")
+        if isinstance(request, dict):
             # OpenAI keeps the messages and the tools here.
             fields.note_unread(request, {"messages", "tools", "parallel_tool_calls"}, "inputs")
             tools = request.get("tools") or record.get("tools")
             fields.note_rivals(record, ["tools"], tools, "pairs")
             record = record | {"input": request.get("messages"), "tools": tools}
-        if plain := self._as_plain_text(record, values, fields):
+        plain = self._as_plain_text(record, values, fields)
+        if plain:
             return plain
         prompt = self._prompt(record, fields)
         sides = self._both_sides(record, fields)
@@ -103,8 +120,10 @@ class PairReader:
             # The space after the prompt's last tag is at the start of each reply.
             sides = [[replace(t, text=t.text.removeprefix(" ")) for t in side] for side in sides]
         if any(side and side[0].role not in MODEL_ROLES for side in sides):
-            given, (prompt, sides) = prompt, _split_dialogues(*sides)
-            if not {turn.text for turn in given} <= {turn.text for turn in prompt + sides[0]}:
+            # The sides are whole dialogues, and their common start is the prompt.
+            given_texts = {turn.text for turn in prompt}
+            prompt, sides = _split_dialogues(*sides)
+            if not given_texts.issubset(turn.text for turn in prompt + sides[0]):
                 fields.notes[f"{LEFT_OUT}prompts beside whole dialogues that lack them"] += 1
         elif not prompt:
             raise BadRecord("bad_field", f"the pair has no prompt in {', '.join(PROMPTS)}")
@@ -113,20 +132,23 @@ class PairReader:
         for key, side in zip(self._sides, sides, strict=True):
             _check_is_one_reply(key, side)
         context = [replace(turn, trained=False) for turn in prompt]
-        return Judged(*(make_conversation(record, context + side, fields) for side in sides))
+        return Preference(*(make_conversation(record, context + side, fields) for side in sides))
 
     def _as_plain_text(
         self, record: dict[str, Any], values: list[Any], fields: FieldReader
-    ) -> Judged | None:
-        """Texts get no template if they have no prompt, or if the user has rendered them."""
-        if not all(type(value) is str for value in values) or all(map(_spells_messages, values)):
+    ) -> Preference | None:
+        """Read two texts without a template, if they have no prompt or are already rendered."""
+        if not all(type(value) is str for value in values) or all(
+            map(_looks_like_messages, values)
+        ):
             return None
         given = [key for key in (*PROMPTS, "system", "history", "tools") if record.get(key)]
         texts = [fields.text(record[key], f'"{key}"') for key in self._sides]
+        has_only_prompts = all(key in PROMPTS for key in given)
         if not given:
             # The prompt is the whole words with which both texts begin.
             _check_has_no_other_prompt(record, self._sides)
-            common = texts[0][: _fork(*texts)]
+            common = texts[0][: _common_length(*texts)]
             last_word = common.split()[-1] if common[-1:].strip() else ""
             prompt = common.removesuffix(last_word)[:-1]
             if len(prompt.split()) == 1:
@@ -136,7 +158,7 @@ class PairReader:
                     f'word {prompt!r:.40}, as two replies may by chance; add a "prompt"',
                 )
             fields.notes[_PLAIN_TEXT_NOTE] += 1
-        elif given[0] == "prompt" and {*given} <= {*PROMPTS} and self._options.parse_special_tokens:
+        elif given[0] == "prompt" and has_only_prompts and self._options.parse_special_tokens:
             if type(record["prompt"]) is not str:
                 return None
             for key in given[1:]:
@@ -151,8 +173,10 @@ class PairReader:
                 f"the pair has no prompt in {', '.join(PROMPTS)}, and its texts begin differently; "
                 "--field YOURS=prompt names another field",
             )
-        documents: list[Content] = [Document([text], True, prompt) for text in texts]
-        return Judged(*documents)
+        documents: list[Content] = [
+            Document([text], default_bos=True, prompt=prompt) for text in texts
+        ]
+        return Preference(*documents)
 
     def _prompt(self, record: dict[str, Any], fields: FieldReader) -> list[Turn]:
         given = _prompt_fields(record)
@@ -167,16 +191,16 @@ class PairReader:
         return read_history(record, fields) + turns
 
     def _both_sides(self, record: dict[str, Any], fields: FieldReader) -> list[list[Turn]]:
-        """A reply may look like messages, as when the user has asked for JSON. It stays text."""
+        """The turns of each side. A reply that only looks like messages stays text."""
 
         def read(as_text: bool) -> list[list[Turn]]:
             return [self._turns(record, k, Role.ASSISTANT, fields, as_text) for k in self._sides]
 
-        spelt = [_spells_messages(record[key]) for key in self._sides]
+        like_messages = [_looks_like_messages(record[key]) for key in self._sides]
         prompts = [record[key] for key in _prompt_fields(record)]
-        if not any(spelt) or not prompts or (all(spelt) and _is_json(prompts[0])):
+        if not any(like_messages) or not prompts or (all(like_messages) and _is_json(prompts[0])):
             return read(as_text=False)
-        if all(spelt):
+        if all(like_messages):
             with suppress(BadRecord):
                 first, second = sides = read(as_text=False)
                 # Two whole dialogues repeat the prompt.
@@ -209,14 +233,12 @@ class PairReader:
                 for tag, said in zip(parts[::2], parts[1::2], strict=True)
             ]
         limit = options.max_context_length if role is Role.USER else options.max_target_length
-        if limit is not None and (kept := self._tokenizer.shorten(text, limit)) != text:
-            fields.notes[f"{key} fields cut to {limit} tokens"] += 1
-            text = kept
-        return [Turn(role, text, role is Role.ASSISTANT)]
+        text = shortened(text, limit, key, self._tokenizer, fields)
+        return [Turn(role, text, trained=role is Role.ASSISTANT)]
 
 
 def _check_has_no_other_prompt(record: dict[str, Any], sides: tuple[str, str]) -> None:
-    """Two replies may begin alike by chance. That is a prompt only if no field could be one."""
+    """Refuse to take the texts' common start for their prompt, if another field could be that."""
     for key, value in record.items():
         if key in PROMPTS:
             raise BadRecord(
@@ -234,7 +256,7 @@ def _check_has_no_other_prompt(record: dict[str, Any], sides: tuple[str, str]) -
 
 
 def _check_is_one_reply(key: str, side: list[Turn]) -> None:
-    """Two answers in a row, or two messages of calls without a result, may be alternatives."""
+    """Refuse two answers in a row, or calls without a result between: they may be alternatives."""
     messages: list[set[Role]] = []
     for turn in side:
         if not (turn.same_message and messages):
@@ -260,7 +282,7 @@ def _several_replies(key: str, count: int) -> BadRecord:
     )
 
 
-def _fork(first: Sequence[Any], second: Sequence[Any]) -> int:
+def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """The number of items with which both begin."""
     differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
@@ -273,26 +295,30 @@ def _prompt_fields(record: dict[str, Any]) -> list[str]:
 def _without_the_reply(
     prompt: list[Turn], sides: list[list[Turn]], fields: FieldReader
 ) -> list[Turn]:
-    """Some sets keep the whole supervised dialogue, whose last reply is one of the two sides."""
+    """Cut a side off the end of the prompt. Some sets keep the supervised dialogue there."""
     for side in filter(None, sides):
-        said = [[(turn.role, turn.text) for turn in each] for each in (side, prompt[-len(side) :])]
-        if said[0] == said[1] and len(prompt) > len(side):
+        if len(prompt) > len(side) and _spoken(prompt[-len(side) :]) == _spoken(side):
             fields.notes["prompts that end in one of the two replies, read without it"] += 1
             return prompt[: -len(side)]
     fields.notes["prompts that end in a message of the model, after which a new one begins"] += 1
     return prompt
 
 
-def _spells_messages(value: Any) -> bool:
+def _looks_like_messages(value: Any) -> bool:
+    """Whether `value` is a string that holds a dialogue, in HH's form or as JSON."""
     return _is_hh(value) or _is_json(value)
 
 
 def _is_json(value: Any) -> bool:
     """Whether it is a string that starts like one message, or a list of them, in JSON."""
-    return type(value) is str and bool(is_json_messages("[" * (value[:1] == "{") + value))
+    if type(value) is not str:
+        return False
+    as_list = "[" + value if value.startswith("{") else value
+    return bool(is_json_messages(as_list))
 
 
 def _is_hh(value: Any) -> bool:
+    """Whether `value` is a dialogue in the form of Anthropic's HH data."""
     return type(value) is str and bool(_HH_START.match(value)) and "\n\nAssistant:" in value
 
 
@@ -300,10 +326,9 @@ def _split_dialogues(
     chosen: list[Turn], rejected: list[Turn]
 ) -> tuple[list[Turn], list[list[Turn]]]:
     """Return the messages with which two whole dialogues begin, and the rest of each."""
-    keys = [[(turn.role, turn.text) for turn in side] for side in (chosen, rejected)]
-    if keys[0] == keys[1]:
+    if _spoken(chosen) == _spoken(rejected):
         raise BadRecord(IDENTICAL_PAIR, "the chosen and the rejected reply are the same")
-    fork = _fork(*keys)
+    fork = _common_length(_spoken(chosen), _spoken(rejected))
     while any(fork < len(side) and side[fork].same_message for side in (chosen, rejected)):
         fork -= 1
     rests = [chosen[fork:], rejected[fork:]]
@@ -312,3 +337,8 @@ def _split_dialogues(
             "bad_field", "the two dialogues must be the same up to a reply in which they differ"
         )
     return chosen[:fork], rests
+
+
+def _spoken(turns: list[Turn]) -> list[tuple[Role, str]]:
+    """Who says what, which is all that counts when two lists of turns are compared."""
+    return [(turn.role, turn.text) for turn in turns]

@@ -43,6 +43,7 @@ class MessageContent:
 
 
 def read_content(content: Any, role: Role, fields: FieldReader) -> MessageContent:
+    """Read a message's content: a text, a list of parts, or the JSON of a tool's call or result."""
     if role in (Role.TOOL, Role.TOOL_CALL) and isinstance(content, dict | list):
         if isinstance(content, list) and any(map(is_media_part, content)):
             raise BadRecord(HAS_MEDIA, "a tool's result is an image, a sound or a video")
@@ -64,12 +65,16 @@ def read_text(content: Any, what: str, fields: FieldReader) -> str:
 
 
 def _read_parts(parts: list[Any], fields: FieldReader) -> MessageContent:
-    found, switches, weights = MessageContent(), set(), set()
+    found = MessageContent()
+    switches = set()
+    weights = set()
     for part in parts:
         part = {"text": part} if isinstance(part, str) else _without_nulls(part)
-        if (kind := _kind(part)) is None:
+        kind = _kind(part)
+        if kind is None:
             continue
-        if (read := _READERS.get(_plain(kind))) is None:
+        read = _READERS.get(_normalized(kind))
+        if read is None:
             raise BadRecord("not_text", f"a part is of type {kind!r:.30}, and only text is trained")
         # The body is the part itself, or else the object under its main key.
         body = part if "type" in part or read in (_text, _json) else part[kind]
@@ -83,7 +88,10 @@ def _read_parts(parts: list[Any], fields: FieldReader) -> MessageContent:
     if len(weights) > 1 or (False in switches and len(switches) > 1):
         raise BadRecord("bad_field", PARTLY_TRAINED)
     found.weight = next(iter(weights), 1.0)
-    found.switch = False if False in switches else True in switches or None
+    if False in switches:
+        found.switch = False
+    elif True in switches:
+        found.switch = True
     if parts and all(map(_is_template_part, parts)):
         found.parts = [_without_nulls(part) for part in parts]
     return found
@@ -100,7 +108,7 @@ def _kind(part: dict[str, Any]) -> str | None:
     if part.get("type"):
         return str(part["type"])
     keys = [key for key in part if key not in _SERVICE_KEYS and key != "cachePoint"]
-    return next((key for key in keys if _plain(key) in _READERS), keys[0] if keys else None)
+    return next((key for key in keys if _normalized(key) in _READERS), keys[0] if keys else None)
 
 
 def _is_tool_part(item: Any) -> bool:
@@ -108,15 +116,15 @@ def _is_tool_part(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
     item = _without_nulls(item)
-    read = _READERS.get(_plain(_kind(item) or ""))
+    read = _READERS.get(_normalized(_kind(item) or ""))
     if read is _text:
         is_typed = "type" in item and not item.keys().isdisjoint(("text", "value"))
         return is_typed or item.keys() == {"text"}
     return read in (_result, _gemini_result) and ("type" not in item or "tool_use_id" in item)
 
 
-def _plain(kind: str) -> str:
-    """Gemini takes both `functionCall` and `function_call`."""
+def _normalized(kind: str) -> str:
+    """One spelling for each kind of part. Gemini takes both `functionCall` and `function_call`."""
     return kind.replace("_", "").lower()
 
 
@@ -175,8 +183,9 @@ def _call(body: dict[str, Any], found: MessageContent, fields: FieldReader) -> N
 def _result(body: dict[str, Any], found: MessageContent, fields: FieldReader) -> None:
     if body.get("is_error") or body.get("status") in ("error", "failed"):
         fields.notes[f"{LEFT_OUT}error marks of tool results, whose text is kept"] += 1
-    if unknown := "content" not in body and first_of(body, ("value", "output", "result")):
-        raise BadRecord("bad_field", f'a tool\'s result belongs in "content": {unknown!r:.40}')
+    misplaced = first_of(body, ("value", "output", "result"))
+    if misplaced and "content" not in body:
+        raise BadRecord("bad_field", f'a tool\'s result belongs in "content": {misplaced!r:.40}')
     text = read_text(body.get("content"), "a tool's result", fields)
     _add_result(text, {"tool_call_id": first_of(body, ("tool_use_id", "toolUseId"))}, found, fields)
 
@@ -194,9 +203,10 @@ def _add_result(
     text: str, details: dict[str, Any], found: MessageContent, fields: FieldReader
 ) -> None:
     details = {key: fields.text(value, key) for key, value in _without_nulls(details).items()}
-    found.results.append(Turn(Role.TOOL, text, False, False, details))
+    found.results.append(Turn(Role.TOOL, text, trained=False, details=details))
 
 
+#: The reader for each kind of part. It adds what the part holds to the `MessageContent`.
 _READERS: dict[str, Callable[[dict[str, Any], MessageContent, FieldReader], None]] = {
     **dict.fromkeys(("text", "inputtext", "outputtext"), _text),
     "json": _json,

@@ -51,7 +51,8 @@ def read_pre_encoded(record: dict[str, Any], vocabulary_size: int) -> PreEncoded
 
 
 def _weights(record: dict[str, Any], length: int) -> np.ndarray | None:
-    if (given := parse_if_string(record.get("weights"), '"weights"')) is None:
+    given = parse_if_string(record.get("weights"), '"weights"')
+    if given is None:
         return None
     with suppress(TypeError, ValueError, OverflowError):
         weights = np.asarray(given, np.float64)
@@ -83,6 +84,7 @@ def _count_starts(is_start: np.ndarray, length: int) -> np.ndarray:
 
 
 def _numbers(record: dict[str, Any], key: str, length: int | None = None) -> np.ndarray:
+    """Read the field `key` as whole numbers `[n]`. If `length` is given, `n` must be that."""
     try:
         values = np.asarray(parse_if_string(record[key], f'"{key}"'))
     except ValueError:

@@ -66,17 +66,28 @@ class PromptCompletionReader:
         if isinstance(record[key], list):
             return read_turns(record[key], f'"{key}"', fields)
         text = fields.text(record[key], f'"{key}"')
-        if limit is not None and (kept := self._tokenizer.shorten(text, limit)) != text:
-            fields.notes[f"{key} fields cut to {limit} tokens"] += 1
-            text = kept
-        return [Turn(role, text, role is Role.ASSISTANT)]
+        text = shortened(text, limit, key, self._tokenizer, fields)
+        return [Turn(role, text, trained=role is Role.ASSISTANT)]
+
+
+def shortened(
+    text: str, limit: int | None, key: str, tokenizer: Tokenizer, fields: FieldReader
+) -> str:
+    """Cut the text of the field `key` to `limit` tokens, and count that."""
+    if limit is None:
+        return text
+    kept = tokenizer.shorten(text, limit)
+    if kept != text:
+        fields.notes[f"{key} fields cut to {limit} tokens"] += 1
+    return kept
 
 
 def _exchange(question: str, answer: str) -> list[Turn]:
-    return [Turn(Role.USER, question, False), Turn(Role.ASSISTANT, answer, True)]
+    return [Turn(Role.USER, question, trained=False), Turn(Role.ASSISTANT, answer, trained=True)]
 
 
 def read_history(record: dict[str, Any], fields: FieldReader) -> list[Turn]:
+    """The turns of a record's `history`, a list of earlier questions with their answers."""
     history = parse_if_string(record.get("history"), '"history"') or []
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and len(pair) == 2 for pair in history

@@ -18,6 +18,7 @@ _KNOWN = {"speaker", "text", "choices", *SWITCHES}
 
 
 def read_speaker_tagged(record: dict[str, Any], fields: FieldReader) -> Conversation | Document:
+    """Read the turns. If the first speaker is `pretrain`, they are the parts of a plain text."""
     digs = fields.objects(record["digs"], '"digs"')
     turns: list[Turn] = []
     parts: list[str] = []

@@ -1,4 +1,9 @@
-"""Tokenizes each file once. The cache key covers its content, the tokenizer and the template."""
+"""The token cache, so that each file is tokenized once.
+
+Each data file gets a token store in the cache folder. The store's name is a hash of the file's
+content, the options that affect reading, the tokenizer and the template. Any number of processes
+may ask for one store at once, and one that was interrupted is continued.
+"""
 
 import fcntl
 import hashlib
@@ -7,6 +12,7 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -75,12 +81,16 @@ def tokenize_file(
     """
     # Another release may read a record differently, so each has stores of its own.
     name = f"{_key(file, encoder)}-{__version__}-{token_store.VERSION}"
-    folder = root / (name + ("-{}-of-{}".format(*shard) if shard[1] > 1 else ""))
-    if (store := _intact(folder)) is None:
-        with _turn_at(folder):
+    if shard[1] > 1:
+        name += f"-{shard[0]}-of-{shard[1]}"
+    folder = root / name
+    store = _intact(folder)
+    if store is None:
+        with _write_lock(folder):
             # A first attempt may continue from damaged progress. The second starts afresh.
             for _ in range(2):
-                if store := _intact(folder):
+                store = _intact(folder)
+                if store:
                     break
                 _write_store(folder, file, encoder, shard)
             else:
@@ -91,7 +101,7 @@ def tokenize_file(
 
 
 @contextmanager
-def _turn_at(folder: Path) -> Iterator[None]:
+def _write_lock(folder: Path) -> Iterator[None]:
     """Wait for any other writer of `folder`, if the file system has locks. That only saves work."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_name(f".{folder.name}.lock").open("a") as lock:
@@ -118,16 +128,18 @@ def _intact(folder: Path) -> TokenStore | None:
 
 
 def _key(file: DataFile, encoder: RecordEncoder) -> str:
+    """The hash of everything that decides a file's tokens. Prepared folders store it."""
     content = xxh3_128()
     try:
         for path in file.parts():
             with path.open("rb") as stream:
-                while block := stream.read(1 << 20):
+                for block in iter(partial(stream.read, 1 << 20), b""):
                     content.update(block)
     except OSError as error:
         raise UserError(f"{error.filename or file.name}: {error.strerror}.") from None
     options = [getattr(encoder.options, name) for name in READ_OPTIONS]
-    options += filter(None, [encoder.options.judgements])
+    if encoder.options.judgements:
+        options.append(encoder.options.judgements)
     versions = *_KEY_FORMAT, encoding.CHUNK_CHARACTERS
     parts = versions, content.hexdigest(), file.suffix_kind(), options, encoder.template.fingerprint
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -147,7 +159,9 @@ def _write_store(
         ) as bar,
     ):
         _refuse_bad_records(file, writer.set_aside(), encoder)
-        work = islice(chunks(reader), shard[0] + writer.chunks * shard[1], None, shard[1])
+        shard_number, shards = shard
+        first_unwritten = shard_number + writer.chunks * shards
+        work = islice(chunks(reader), first_unwritten, None, shards)
         saved = time.monotonic()
         try:
             for chunk in encoder.encode_all(work):
@@ -165,11 +179,12 @@ def _write_store(
             if not any(folder.glob("*.json")):
                 shutil.rmtree(folder, ignore_errors=True)
             raise
-        writer.finish(Notes() if shard[0] else reader.notes)
+        # Every shard reads the whole file, so only the first keeps the reader's notes.
+        writer.finish(reader.notes if shard_number == 0 else Notes())
 
 
 def _refuse_class_labels(file: DataFile, store: TokenStore) -> None:
-    """If `label` has further values, 0 is a class like them and does not mark a bad reply."""
+    """Refuse to drop records for a `label` of 0, if other labels show that it is a class."""
     if unread_note("records", "label") not in store.meta["notes"]:
         return
     for record in token_store.read_set_aside(store.folder):
@@ -184,15 +199,18 @@ def _refuse_class_labels(file: DataFile, store: TokenStore) -> None:
 def _refuse_bad_records(
     file: DataFile, records: Iterable[SetAside], encoder: RecordEncoder
 ) -> None:
-    errors = (record for record in records if record.reason not in NOT_ERRORS)
-    if encoder.options.skip_bad_records or (record := next(errors, None)) is None:
+    """Stop at the first of `records` that is a mistake, unless `--skip-bad-records` is on."""
+    if encoder.options.skip_bad_records:
         return
-    # A JSON array may be all on one line.
-    which = f" (record {record.record + 1})" if record.record >= record.line else ""
+    record = next((each for each in records if each.reason not in NOT_ERRORS), None)
+    if record is None:
+        return
+    place = f"{file.name}:{record.line}"
     if file.from_memory:
-        which = f" (the row at index {record.record})"
-    advice = " Fix the record, or set such records aside with --skip-bad-records."
-    raise UserError(
-        f"{file.name}:{record.line}{which}: {record.message.rstrip('.')}."
-        + advice * (record.reason not in _OTHER_OBJECTIVE)
-    )
+        place += f" (the row at index {record.record})"
+    elif record.record >= record.line:  # A JSON array may be all on one line.
+        place += f" (record {record.record + 1})"
+    message = f"{place}: {record.message.rstrip('.')}."
+    if record.reason not in _OTHER_OBJECTIVE:
+        message += " Fix the record, or set such records aside with --skip-bad-records."
+    raise UserError(message)

@@ -1,5 +1,11 @@
-"""Writes and reads the output of `data prepare`: token stores, and a manifest for each shard."""
+"""Writes and reads the output of `data prepare`: token stores, and a manifest for each shard.
 
+Shards are separate commands that may run on different hosts. Each manifest describes the whole job,
+so that a reader can check that all shards did the same one. Its `stores` is null until its shard
+has finished.
+"""
+
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -62,7 +68,8 @@ def write_prepared(
         # An attempt that failed may be repeated with the flags that its error has named.
         if other["stores"] is None and (other["shard"], other["job"]["shards"]) == (shard, shards):
             continue
-        if differing := _differences(other["job"], job):
+        differing = _differences(other["job"], job)
+        if differing:
             raise UserError(
                 f"--output {folder} holds data that was prepared otherwise (it differs in: "
                 f"{', '.join(differing)}). Delete it, or name another folder."
@@ -81,10 +88,15 @@ def write_prepared(
 
 
 def _differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    found = ["--objective"] * (first.get("judgements") != second.get("judgements"))
-    for key in (key for key in second if key != "judgements" and first[key] != second[key]):
-        if isinstance(second[key], dict):
-            names = (name for name in second[key] if first[key][name] != second[key][name])
+    """Name the flags, or else the keys, in which two manifests' jobs differ."""
+    found = []
+    if first.get("judgements") != second.get("judgements"):
+        found.append("--objective")
+    for key, value in second.items():
+        if key == "judgements" or first[key] == value:
+            continue
+        if isinstance(value, dict):
+            names = [name for name in value if first[key][name] != value[name]]
             found += [flag(key if name in ("name", "jinja") else name) for name in names]
         else:
             found.append(key)
@@ -106,10 +118,12 @@ def _hash_file_ends(files: list[DataFile]) -> str:
 def _assign_shards(sizes: list[int], shards: int) -> list[int | None]:
     """Assign each file to a shard. A large file gets None: every shard tokenizes a part."""
     owners: list[int | None] = [None] * len(sizes)
-    loads, large = [0] * shards, sum(sizes) / (2 * shards)
+    loads = [0] * shards
+    large = sum(sizes) / (2 * shards)
     for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
         if sizes[number] <= large:
-            owner = owners[number] = loads.index(min(loads))
+            owner = loads.index(min(loads))
+            owners[number] = owner
             loads[owner] += sizes[number]
     return owners
 
@@ -118,43 +132,58 @@ class PreparedFolder:
     """Opens a prepared folder, and checks that it is complete and matches `tokenizer`."""
 
     def __init__(self, name: str, tokenizer: Tokenizer, options: RecordOptions) -> None:
-        self.name, self._folder = name, Path(name).expanduser()
+        self.name = name
+        self._folder = Path(name).expanduser()
         self._manifests = _manifests(self._folder)
-        first = self._manifests[0]
-        self._job = first["job"]
+        self._job = self._manifests[0]["job"]
         self.saved_template: dict[str, Any] = self._job["template"]
+        self._check_is_finished()
+        self._check_shards_agree()
+        self._check_suits_run(tokenizer, options)
+
+    def _check_is_finished(self) -> None:
         shards = self._job["shards"]
         done = {manifest["shard"] for manifest in self._manifests if manifest["stores"] is not None}
-        if missing := [f"{shard}/{shards}" for shard in range(shards) if shard not in done]:
+        missing = [f"{shard}/{shards}" for shard in range(shards) if shard not in done]
+        if missing:
             which = f" with --shard {', '.join(missing[:20])}" if shards > 1 else ""
-            raise UserError(f"{name} is not finished. Run `data prepare` again{which}.")
-        keys: dict[str, str] = {}
+            raise UserError(f"{self.name} is not finished. Run `data prepare` again{which}.")
+
+    def _check_shards_agree(self) -> None:
+        first = self._manifests[0]
+        cache_keys: dict[str, set[str]] = defaultdict(set)
         for manifest in self._manifests:
-            agrees = all(
-                keys.setdefault(number, store.partition("-")[0]) == store.partition("-")[0]
-                for number, store in manifest["stores"].items()
+            for file_number, store in manifest["stores"].items():
+                cache_keys[file_number].add(store.partition("-")[0])
+        same_job = all(
+            manifest[key] == first[key]
+            for manifest in self._manifests
+            for key in ("job", "sizes", "glance")
+        )
+        if not same_job or any(len(keys) > 1 for keys in cache_keys.values()):
+            raise UserError(
+                f"{self.name}: its shards were prepared from different data or flags. "
+                "Run `data prepare` again for each."
             )
-            if not agrees or any(manifest[key] != first[key] for key in ("job", "sizes", "glance")):
-                raise UserError(
-                    f"{name}: its shards were prepared from different data or flags. "
-                    "Run `data prepare` again for each."
-                )
+
+    def _check_suits_run(self, tokenizer: Tokenizer, options: RecordOptions) -> None:
         if self._job["tokenizer"] != tokenizer.fingerprint:
             raise UserError(
-                f"{name} was prepared with another tokenizer than that of "
+                f"{self.name} was prepared with another tokenizer than that of "
                 f"{tokenizer.pretrained.name_or_path}. Prepare the data again for this model."
             )
-        if (judgements := self._job.get("judgements")) != options.judgements:
+        judgements = self._job.get("judgements")
+        if judgements != options.judgements:
             fitting = {None: "sft", "pairs": "dpo, ipo, orpo or simpo", "labels": "kto"}[judgements]
             raise UserError(
-                f"{name} was prepared for --objective {fitting}, and not for {options.objective}. "
-                "Give that, or prepare the data again."
+                f"{self.name} was prepared for --objective {fitting}, and not for "
+                f"{options.objective}. Give that, or prepare the data again."
             )
         for limit in ("max_context_length", "max_target_length"):
             if getattr(options, limit) not in (None, self._job["flags"][limit]):
                 raise UserError(
-                    f"{name} was prepared with another {flag(limit)}. Leave the flag out to use "
-                    "the data as it is, or prepare it again."
+                    f"{self.name} was prepared with another {flag(limit)}. Leave the flag out to "
+                    "use the data as it is, or prepare it again."
                 )
 
     def sources(self, given: DataSource) -> list[TokenizedSource]:
@@ -183,7 +212,7 @@ class PreparedFolder:
 
 
 def _open(folder: Path) -> TokenStore:
-    """A prepared folder may hold terabytes. Verify a few samples now, and the others when read."""
+    """Open a store, which may hold terabytes. Verify a few samples now, and others when read."""
     store = TokenStore(folder)
     store.verify(most=32)
     return store

@@ -1,4 +1,9 @@
-"""A token store is a folder that holds one data file's tokens as memory-mapped arrays."""
+"""A token store is a folder that holds one data file's tokens as memory-mapped arrays.
+
+`tokens.bin` and `flags.bin` hold all samples back to back. `index.bin` says where each starts, and
+has a digest that is checked before the sample is used. `weights.bin` holds the token weights of the
+samples that `weighted.bin` lists. `store.json` is written last, and has the counts.
+"""
 
 import json
 from collections import Counter
@@ -96,7 +101,7 @@ class TokenStore:
                 self.weighted = np.fromfile(folder / "weighted.bin", "<i8")
             lengths = self.index["length"][self.weighted]
             self._weight_edges = np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
-            intact = self._adds_up()
+            intact = self._is_consistent()
         except (OSError, ValueError, LookupError, TypeError):
             intact = False
         if not intact:
@@ -142,7 +147,7 @@ class TokenStore:
         """Unmap the files to free their descriptors. The next access maps them again."""
         self.__dict__.pop("_maps", None)
 
-    def _adds_up(self) -> bool:
+    def _is_consistent(self) -> bool:
         """Whether the files' sizes, the index and the account agree with each other."""
         index, meta, files = self.index, self.meta, _FILES_OF[self.meta["version"]]
         edges = np.concatenate([[0], index["length"].cumsum(dtype=np.int64)])
@@ -161,7 +166,8 @@ class TokenStore:
         ):
             stop = start + length
             found = xxh3_64_intdigest(ids[start:stop], xxh3_64_intdigest(flags[start:stop]))
-            if weighted and (weights := self.weights(entry)) is not None:
+            weights = self.weights(entry) if weighted else None
+            if weights is not None:
                 found = with_weights(found, weights)
             if found != digest:
                 raise DamagedStore(_DAMAGED.format(self.folder))

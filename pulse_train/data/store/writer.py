@@ -71,6 +71,7 @@ class StoreWriter:
         }
 
     def save(self) -> None:
+        """Record the progress, so that a later writer can continue from here."""
         self._write_meta("progress.json")
 
     def finish(self, notes: Notes) -> None:
@@ -90,7 +91,8 @@ class StoreWriter:
             sizes = [(self._folder / name).stat().st_size for name in FILES]
         except (OSError, ValueError):
             return None
-        return meta if all(map(int.__ge__, sizes, meta["sizes"])) else None
+        is_cut_off = any(size < saved for size, saved in zip(sizes, meta["sizes"], strict=False))
+        return None if is_cut_off else meta
 
     def _write_meta(self, name: str) -> None:
         for file in self._files:

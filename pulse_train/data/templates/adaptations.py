@@ -1,7 +1,9 @@
 """Moves each part of a conversation for which a chat template has no place to one that it has.
 
-Each step changes the messages, and returns how many parts it moved. `adaptations.jinja` has the
-same steps under the same names, so that the exported template gives the training tokens.
+For example, if the template has no system role, the system message goes into the user's. Each
+adaptation changes the messages, and returns how many parts it moved. `adaptations.jinja` has the
+same adaptations under the same names. An export puts them before the model's template, so that
+inference gets the tokens of training.
 """
 
 import re
@@ -31,27 +33,36 @@ _REWRITTEN_FIELDS = ("role", "content", "tool_calls", "reasoning", *REASONING_KE
 
 
 def move_inline_reasoning(chat: Chat, behavior: TemplateBehavior) -> int:
+    """Move a reply's `<think>` block to its reasoning field."""
     count = 0
     for message in chat.messages:
-        may_have_block = message["role"] == "assistant" and "reasoning_content" not in message
-        if may_have_block and (block := split_think_block(message["content"])):
-            set_reasoning(message, block[0])
-            message["content"], count = block[1], count + 1
+        if message["role"] != "assistant" or "reasoning_content" in message:
+            continue
+        block = split_think_block(message["content"])
+        if block:
+            set_reasoning(message, block.reasoning)
+            message["content"] = block.text
+            count += 1
     return count
 
 
 def put_later_system_in_user(chat: Chat, behavior: TemplateBehavior) -> int:
     """A later system message becomes the user's, and joins a user's message beside it."""
-    count, messages, follows_system = 0, chat.messages[:1], False
+    count = 0
+    messages = chat.messages[:1]
+    follows_system = False
     for message in chat.messages[1:]:
         is_system = message["role"] == "system"
-        joins = is_system or (follows_system and message["role"] == "user")
-        if joins and messages[-1]["role"] == "user":
-            text = f"{messages.pop()['content']}\n\n{message['content']}"
+        if is_system or (follows_system and message["role"] == "user"):
+            text = message["content"]
+            if messages[-1]["role"] == "user":
+                text = f"{messages.pop()['content']}\n\n{text}"
             messages.append({"role": "user", "content": text})
         else:
-            messages.append({"role": "user", "content": message["content"]} if joins else message)
-        count, follows_system = count + is_system, is_system
+            messages.append(message)
+        if is_system:
+            count += 1
+        follows_system = is_system
     chat.messages = messages
     return count
 
@@ -60,7 +71,8 @@ def write_calls_in_field(chat: Chat, behavior: TemplateBehavior) -> int:
     """Write the calls as Olmo does: in `function_calls`, as `tide(port="Hull")`."""
     count = 0
     for message in chat.messages:
-        if calls := message.pop("tool_calls", None):
+        calls = message.pop("tool_calls", None)
+        if calls:
             message["function_calls"] = "\n".join(_python_call(each["function"]) for each in calls)
             count += len(calls)
     return count
@@ -68,44 +80,52 @@ def write_calls_in_field(chat: Chat, behavior: TemplateBehavior) -> int:
 
 def write_calls_as_text(chat: Chat, behavior: TemplateBehavior) -> int:
     """Write each call as JSON, in tags if the template or the system message asks for them."""
-    count, tagged = 0, behavior.call_tags or CALL_TAG in _system_text(chat)
+    tagged = behavior.call_tags or CALL_TAG in _system_text(chat)
     form = "<tool_call>\n{}\n</tool_call>" if tagged else "{}"
+    count = 0
     for message in chat.messages:
-        if calls := message.pop("tool_calls", None):
+        calls = message.pop("tool_calls", None)
+        if calls:
             texts = [message["content"], *(form.format(call_text(call)) for call in calls)]
-            message["content"], count = "\n".join(filter(None, texts)), count + len(calls)
+            message["content"] = "\n".join(filter(None, texts))
+            count += len(calls)
     return count
 
 
 def split_calls(chat: Chat, behavior: TemplateBehavior) -> int:
     """Give each call a message of its own, followed by its result."""
-    count, messages = 0, list[Message]()
+    count = 0
+    messages: list[Message] = []
     for message, results in _with_results(chat.messages):
         calls = message.get("tool_calls", [])
         if len(calls) < 2:
             messages += [message, *results]
             continue
         count += 1
-        ids = [call.get("id") for call in calls]
-        wanted = [result.get("tool_call_id") for result in results]
-        if all(id and ids.count(id) == 1 for id in wanted):
-            places = list(map(ids.index, wanted))
+        # Each result belongs to the call with its id, or else to the call in the same place.
+        call_ids = [call.get("id") for call in calls]
+        result_ids = [result.get("tool_call_id") for result in results]
+        if all(id and call_ids.count(id) == 1 for id in result_ids):
+            places = [call_ids.index(id) for id in result_ids]
         else:
             places = [min(place, len(calls) - 1) for place in range(len(results))]
-        later = {"role": "assistant", "content": "", "trained": message["trained"]}
+        empty_reply = {"role": "assistant", "content": "", "trained": message["trained"]}
         for place, call in enumerate(calls):
-            messages.append((later if place else message) | {"tool_calls": [call]})
+            reply = message if place == 0 else empty_reply
+            messages.append(reply | {"tool_calls": [call]})
             messages += [result for result, at in zip(results, places, strict=True) if at == place]
     chat.messages = messages
     return count
 
 
 def join_text_to_reasoning(chat: Chat, behavior: TemplateBehavior) -> int:
+    """In a message with a call, append the text to the reasoning."""
     count = 0
     for message in chat.messages:
         if "tool_calls" in message and "reasoning_content" in message and message["content"]:
             set_reasoning(message, f"{message['reasoning_content']}\n\n{message['content']}")
-            message["content"], count = "", count + 1
+            message["content"] = ""
+            count += 1
     return count
 
 
@@ -115,21 +135,29 @@ def number_calls(chat: Chat, behavior: TemplateBehavior) -> int:
     def accepted(id: str | None) -> str | None:
         return id if id and (len(id) == 9 or not behavior.strict_ids) else None
 
-    count, number, place, ids = 0, 0, 0, list[tuple[str | None, str]]()
+    count = calls_seen = results_seen = 0
+    # The old and the new id of each call in the latest message that has calls.
+    ids: list[tuple[str | None, str]] = []
     for message in chat.messages:
         if "tool_calls" in message:
-            ids, place = [], 0
+            ids = []
+            results_seen = 0
             for call in message["tool_calls"]:
-                old, number = call.get("id"), number + 1
-                call["id"] = accepted(old) or f"call{number:05}"
+                calls_seen += 1
+                old = call.get("id")
+                call["id"] = accepted(old) or f"call{calls_seen:05}"
                 ids.append((old, call["id"]))
-                count += old != call["id"]
+                if call["id"] != old:
+                    count += 1
         elif message["role"] == "tool" and ids:
             own = message.get("tool_call_id")
             matches = [new for old, new in ids if old and old == own]
-            in_order = ids[min(place, len(ids) - 1)][1]
-            new_id = matches[0] if len(matches) == 1 else accepted(own) or in_order
-            message["tool_call_id"], place = new_id, place + 1
+            if len(matches) == 1:
+                message["tool_call_id"] = matches[0]
+            else:
+                _, in_order = ids[min(results_seen, len(ids) - 1)]
+                message["tool_call_id"] = accepted(own) or in_order
+            results_seen += 1
     return count
 
 
@@ -141,7 +169,9 @@ def write_results_as_environment(chat: Chat, behavior: TemplateBehavior) -> int:
 
 
 def write_results_as_user(chat: Chat, behavior: TemplateBehavior) -> int:
-    count, messages = 0, list[Message]()
+    """Join each run of tool results into one message of the user."""
+    count = 0
+    messages: list[Message] = []
     for are_results, group in groupby(chat.messages, lambda message: message["role"] == "tool"):
         if are_results:
             texts = [message["content"] for message in group]
@@ -181,7 +211,8 @@ def put_tools_in_system(chat: Chat, behavior: TemplateBehavior) -> int:
 
 
 def put_system_in_user(chat: Chat, behavior: TemplateBehavior) -> int:
-    if not (system := _pop_system(chat)):
+    system = _pop_system(chat)
+    if not system:
         return 0
     if chat.messages and chat.messages[0]["role"] == "user":
         chat.messages[0]["content"] = f"{system}\n\n{chat.messages[0]['content']}"
@@ -191,15 +222,18 @@ def put_system_in_user(chat: Chat, behavior: TemplateBehavior) -> int:
 
 
 def pass_reasoning_as_part(chat: Chat, behavior: TemplateBehavior) -> int:
-    """This step and the next only count. `Dialect` changes the messages as they are rendered."""
+    """Only count the reasoning texts. `Dialect` moves them as the messages are rendered."""
     return sum("reasoning_content" in message for message in chat.messages)
 
 
 def pass_arguments_as_text(chat: Chat, behavior: TemplateBehavior) -> int:
+    """Only count the calls. `Dialect` converts their arguments as the messages are rendered."""
     return sum(len(message.get("tool_calls", ())) for message in chat.messages)
 
 
-class _Step(NamedTuple):
+class _Adaptation(NamedTuple):
+    """One change to the messages, the templates that need it, and the note that counts it."""
+
     run: Callable[[Chat, TemplateBehavior], int]
     is_needed: Callable[[TemplateBehavior], bool]
     note: str
@@ -207,95 +241,97 @@ class _Step(NamedTuple):
 
 _NO_PLACE = "as the template has no place for them"
 DOCUMENTS_NOTE = f"lists of documents put in the system message, {_NO_PLACE}"
-_STEPS = (
-    _Step(
+_ADAPTATIONS = (
+    _Adaptation(
         move_inline_reasoning,
         lambda can: can.any_reasoning and not can.inline_reasoning,
         "<think> blocks moved to the template's own place for reasoning",
     ),
-    _Step(
+    _Adaptation(
         put_later_system_in_user,
         lambda can: not can.later_system,
         f"later system messages put in the user's, {_NO_PLACE}",
     ),
-    _Step(
+    _Adaptation(
         write_calls_in_field,
         lambda can: not can.calls and can.calls_field,
         "tool calls moved to the template's own field for them",
     ),
-    _Step(
+    _Adaptation(
         write_calls_as_text, lambda can: not can.calls and not can.calls_field, CALLS_AS_TEXT_NOTE
     ),
-    _Step(
+    _Adaptation(
         split_calls,
         lambda can: can.calls and not can.several_calls,
         "messages split into one for each call, as the template writes only one",
     ),
-    _Step(
+    _Adaptation(
         join_text_to_reasoning,
         lambda can: can.reasoning_beside_calls and not can.both_beside_calls,
         "texts beside a call added to its reasoning, as the template writes only one of them",
     ),
-    _Step(
+    _Adaptation(
         number_calls,
         lambda can: can.needs_ids or can.strict_ids,
         "tool calls given a new id, as the template needs one of its own form",
     ),
-    _Step(
+    _Adaptation(
         write_results_as_environment,
         lambda can: not can.results and can.environment_role,
         "tool results given the template's own role for them",
     ),
-    _Step(
+    _Adaptation(
         write_results_as_user,
         lambda can: not can.results and not can.environment_role,
         f"tool results written as the user's, {_NO_PLACE}",
     ),
-    _Step(put_documents_in_system, lambda can: not can.documents, DOCUMENTS_NOTE),
-    _Step(
+    _Adaptation(put_documents_in_system, lambda can: not can.documents, DOCUMENTS_NOTE),
+    _Adaptation(
         put_tools_in_field,
         lambda can: not can.tools and bool(can.tools_field),
         "tool lists moved to the template's own field for them",
     ),
-    _Step(
+    _Adaptation(
         put_tools_in_system,
         lambda can: not can.tools and not can.tools_field,
         f"tool lists put in the system message, {_NO_PLACE}",
     ),
-    _Step(
+    _Adaptation(
         put_system_in_user,
         lambda can: not can.system,
         f"system messages put in the user's, {_NO_PLACE}",
     ),
-    _Step(
+    _Adaptation(
         pass_reasoning_as_part,
         lambda can: can.dialect.reasoning_must_be_part,
         "reasoning texts passed as a part of the content, where the template reads them",
     ),
-    _Step(
+    _Adaptation(
         pass_arguments_as_text,
         lambda can: can.dialect.arguments_as_text,
         "arguments of calls passed as JSON text, which the template needs",
     ),
 )
 #: The notes that count what was adapted.
-ADAPTATION_NOTES = frozenset(step.note for step in _STEPS)
+ADAPTATION_NOTES = frozenset(step.note for step in _ADAPTATIONS)
 
 
 def adapt(chat: Chat, behavior: TemplateBehavior, notes: Notes) -> None:
     """Take the steps that this template needs, and count what they move."""
-    for step in _STEPS:
-        if step.is_needed(behavior) and (count := step.run(chat, behavior)):
+    for step in _ADAPTATIONS:
+        count = step.run(chat, behavior) if step.is_needed(behavior) else 0
+        if count:
             notes[step.note] += count
 
 
 def with_adaptations(jinja: str, behavior: TemplateBehavior) -> str:
     """Return a template that takes the same steps as `adapt`, and then renders as `jinja` does."""
-    steps = [step.run.__name__ for step in _STEPS if step.is_needed(behavior)]
+    steps = [step.run.__name__ for step in _ADAPTATIONS if step.is_needed(behavior)]
     return with_steps(jinja, steps, behavior)
 
 
 def with_steps(jinja: str, steps: list[str], behavior: TemplateBehavior | None = None) -> str:
+    """Put the Jinja form of the adaptations named in `steps` before the template `jinja`."""
     if not steps:
         return jinja
     own_fields = sorted(message_fields(jinja) - {*_REWRITTEN_FIELDS})

@@ -20,7 +20,7 @@ from pulse_train.data.formats.conversation import (
     Notes,
     PreEncoded,
 )
-from pulse_train.data.templates.rendered_text import refuse_rendered
+from pulse_train.data.templates.already_rendered import refuse_rendered
 from pulse_train.data.templates.rendering import chat_templates_of, writes_bos
 from pulse_train.data.tokenization.tokenizer import Ids, Tokenizer
 from pulse_train.errors import UserError
@@ -66,6 +66,12 @@ class RenderedSample(NamedTuple):
 
 
 class Template(ABC):
+    """Turns the content of records into token ids, with flags that say which are labels.
+
+    A subclass renders conversations. This class handles documents and pre-encoded records, which
+    get no template, and tokenizes the texts of many records in one call.
+    """
+
     name: str
     #: The Jinja chat template. Checkpoints and prepared folders store this exact text.
     jinja: str
@@ -115,8 +121,8 @@ class Template(ABC):
         named |= trained
         return named if len(named) > 1 else named["default"]
 
-    def learn_from_account(self, notes: Collection[str]) -> None:  # noqa: B027 (it is optional)
-        """Take the notes of the training data, which say what `exported` must do."""
+    def prepare_export(self, notes: Collection[str]) -> None:  # noqa: B027 (it is optional)
+        """Decide from the training data's `notes` which adaptations `exported` must make."""
 
     def encode(
         self, records: Sequence[Content], notes: Notes
@@ -128,7 +134,7 @@ class Template(ABC):
                 results.append(self._render(record, notes))
             except BadRecord as error:
                 results.append(error)
-        samples = [sample for result in results if type(result) is list for sample in result]
+        samples = [sample for result in results if isinstance(result, list) for sample in result]
         self._note_lost_characters(samples, notes)
         known = self._shared_ids
         if sum(map(len, known)) > _MAX_SHARED_CHARACTERS:
@@ -162,11 +168,13 @@ class Template(ABC):
         return {"default": self.jinja}
 
     def _note_lost_characters(self, samples: list[RenderedSample], notes: Notes) -> None:
-        if missing := self.tokenizer.missing_characters:
-            for sample in samples:
-                text = "".join(sample.shared + sample.own)
-                if any(map(text.__contains__, missing)):
-                    notes["samples with characters that the tokenizer drops"] += 1
+        missing = self.tokenizer.missing_characters
+        if not missing:
+            return
+        for sample in samples:
+            text = "".join(sample.shared + sample.own)
+            if any(character in text for character in missing):
+                notes["samples with characters that the tokenizer drops"] += 1
 
     def _render(self, record: Content, notes: Notes) -> list[RenderedSample]:
         if not (self.settings.parse_special_tokens or isinstance(record, PreEncoded)):
@@ -176,14 +184,18 @@ class Template(ABC):
                 _keep_last_reply(record)
             return self._render_turns(record, notes) if record.turns else []
         if isinstance(record, PreEncoded):
-            return [RenderedSample([], [], partial(_part, record, at)) for at in record.samples()]
+            return [
+                RenderedSample([], [], partial(_pre_encoded_sample, record, at))
+                for at in record.samples()
+            ]
         return [self._render_document(record, notes)] if any(record.parts) else []
 
     def _user_text(self, text: str, notes: Notes) -> str:
         """Mark the special tokens in a user's text if the flag asks for it, or else count them."""
         if self.settings.parse_special_tokens:
             return self.tokenizer.mark_special_tokens(text)
-        if count := self.tokenizer.count_special_tokens(text):
+        count = self.tokenizer.count_special_tokens(text)
+        if count:
             notes[SPECIAL_TOKENS_NOTE] += count
         return text
 
@@ -193,7 +205,7 @@ class Template(ABC):
         tokenizer = self.tokenizer
         start = self.usual_start if document.default_bos else self._added_bos
         texts = [self._user_text(part, notes) for part in document.parts]
-        end = [tokenizer.eos_id] * ended
+        end = [tokenizer.eos_id] if ended else []
         if self.settings.parse_special_tokens:
             # Text that the user has rendered may already have its BOS and its end token.
             if start and texts[0].startswith(tokenizer.marker(start[0])):
@@ -203,8 +215,11 @@ class Template(ABC):
         prompts = [tokenizer.mark_special_tokens(document.prompt)] if document.prompt else []
 
         def finish(*parts: Ids) -> EncodedSample:
-            around = np.array(start, parts[0].dtype), np.array(end, parts[0].dtype)
-            ids = np.concatenate([around[0], *parts[: len(texts)], around[1]])
+            dtype = parts[0].dtype
+            ids = np.concatenate(
+                [np.array(start, dtype), *parts[: len(texts)], np.array(end, dtype)]
+            )
+            # The prompt is tokenized alone too, as the last part, to find where it ends.
             context = len(start) + common_length(parts[-1], parts[0]) if prompts else 0
             return EncodedSample(ids, bytes(context) + bytes([TRAINED]) * (len(ids) - context))
 
@@ -218,7 +233,7 @@ def common_length(first: Ids, second: Ids) -> int:
     return int(differ[0]) if len(differ) else length
 
 
-def _part(record: PreEncoded, at: slice) -> EncodedSample:
+def _pre_encoded_sample(record: PreEncoded, at: slice) -> EncodedSample:
     weights = None if record.weights is None else record.weights[at]
     return EncodedSample(record.ids[at], record.trained[at].tobytes(), weights)
 

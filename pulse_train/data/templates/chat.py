@@ -25,6 +25,7 @@ from pulse_train.data.templates.adaptations import (
     is_adapted,
     with_adaptations,
 )
+from pulse_train.data.templates.already_rendered import ALREADY_RENDERED, MESSAGES_REMEDY
 from pulse_train.data.templates.arguments import is_argument
 from pulse_train.data.templates.base import (
     SPECIAL_TOKENS_NOTE,
@@ -36,9 +37,8 @@ from pulse_train.data.templates.completeness import OTHER_TEMPLATE, Completeness
 from pulse_train.data.templates.native_fields import count_unread_arguments, for_template
 from pulse_train.data.templates.probing import example_tools
 from pulse_train.data.templates.reasoning import split_think_block
-from pulse_train.data.templates.rendered_text import ALREADY_RENDERED, MESSAGES_REMEDY
 from pulse_train.data.templates.rendering import Renderer, writes_bos, writes_date
-from pulse_train.data.templates.replies import Reply, ReplyFinder
+from pulse_train.data.templates.reply_finder import ReplyFinder, ReplySpan
 from pulse_train.data.templates.sample_text import SampleText, to_rendered_sample
 from pulse_train.data.tokenization.tokenizer import Tokenizer
 from pulse_train.errors import UserError
@@ -49,6 +49,8 @@ MAX_REPEATED_CHARACTERS = 64_000_000
 
 
 class ChatTemplate(Template):
+    """A model's own Jinja template, or one from a file. Only the assistant's tokens are labels."""
+
     name = "chat"
 
     def __init__(
@@ -61,7 +63,9 @@ class ChatTemplate(Template):
     ) -> None:
         """If there is a `tool_use` template, it renders the conversations that list tools."""
         super().__init__(tokenizer, **settings)
-        given = {"default": jinja} | ({"tool_use": tool_use} if tool_use else {})
+        given = {"default": jinja}
+        if tool_use:
+            given["tool_use"] = tool_use
         self.date = date if any(map(writes_date, given.values())) else None
         self._templates = {name: self._with_bos(name, text) for name, text in given.items()}
         self.jinja = self._templates["default"]
@@ -83,7 +87,7 @@ class ChatTemplate(Template):
         more = (self._templates.get("tool_use"), self.date)
         return " ".join([super().fingerprint, *(str(each) for each in more if each)])
 
-    def learn_from_account(self, notes: Collection[str]) -> None:
+    def prepare_export(self, notes: Collection[str]) -> None:
         """If this run and earlier ones adapted nothing, the template is exported as it came."""
         earlier = is_adapted(self.tokenizer)
         self._exports_adaptations = earlier or not ADAPTATION_NOTES.isdisjoint(notes)
@@ -93,12 +97,14 @@ class ChatTemplate(Template):
         return finder.renderer.render(chat.messages, chat.tools, prompt=True)
 
     def _trained_templates(self) -> dict[str, str]:
-        adapted = self._finders.items() if self._exports_adaptations else ()
-        return self._templates | {
-            name: with_adaptations(self._templates[name], each.behavior) for name, each in adapted
-        }
+        templates = dict(self._templates)
+        if self._exports_adaptations:
+            for name, finder in self._finders.items():
+                templates[name] = with_adaptations(templates[name], finder.behavior)
+        return templates
 
     def _with_bos(self, name: str, jinja: str) -> str:
+        """For `--add-bos`: make the template write BOS first, unless it does already."""
         if not self._added_bos:
             return jinja
         tools = example_tools() if name == "tool_use" else None
@@ -111,7 +117,7 @@ class ChatTemplate(Template):
         return jinja
 
     def _make_finder(self, name: str, arguments: str) -> ReplyFinder:
-        """`arguments` are a record's own, as JSON. They may change how the template behaves."""
+        """Probe the template `name` under a record's own `arguments`, which are JSON."""
         renderer = Renderer(self.tokenizer, self._templates[name], json.loads(arguments), self.date)
         return ReplyFinder(self.tokenizer, renderer, needs_tools=name == "tool_use")
 
@@ -128,7 +134,7 @@ class ChatTemplate(Template):
             raise BadRecord("template_refused", f"{cause}: {error}") from None
 
     def _chat(self, conversation: Conversation, notes: Notes) -> tuple[ReplyFinder, Chat]:
-        """The template for a conversation, and its messages: escaped, and adapted to that."""
+        """Return the reply finder for a conversation, and its messages, escaped and adapted."""
         finder = self._finder_for(conversation, notes)
 
         def writes(turn: Turn, key: str, value: Any) -> bool:
@@ -139,7 +145,8 @@ class ChatTemplate(Template):
         if not self.settings.parse_special_tokens:
             texts = [conversation.instruction or "", *map(_without_think_tags, conversation.turns)]
             others = conversation.tools, conversation.template_arguments, conversation.documents
-            if count := self.tokenizer.count_special_tokens("\n".join([*texts, str(others)])):
+            count = self.tokenizer.count_special_tokens("\n".join([*texts, str(others)]))
+            if count:
                 notes[SPECIAL_TOKENS_NOTE] += count
             chat = chat.escaped(finder.renderer)
         adapt(chat, finder.behavior, notes)
@@ -168,7 +175,10 @@ def _without_think_tags(turn: Turn) -> str:
 
 
 def _check_template_accepts_tokens(finder: ReplyFinder, conversation: Conversation) -> None:
-    """gpt-oss's template refuses a reply with its channel tokens. Escaping them would hide that."""
+    """Refuse a reply whose special tokens the template would refuse if they were not escaped.
+
+    gpt-oss's template does so for its channel tokens, which show that the text is rendered.
+    """
     for turn in conversation.turns:
         escaped = finder.renderer.escape(turn.text)
         if escaped == turn.text or not turn.trained:
@@ -180,15 +190,21 @@ def _check_template_accepts_tokens(finder: ReplyFinder, conversation: Conversati
 
 def _sample_texts(finder: ReplyFinder, chat: Chat, notes: Notes) -> list[SampleText]:
     """Put each trained reply into the longest sample that starts with its prompt and itself."""
-    count, numbers = len(chat.messages), chat.replies(trained=True)[::-1]
+    count = len(chat.messages)
+    # The last reply comes first, since its sample is the longest.
+    numbers = chat.replies(trained=True)[::-1]
     if not numbers:
         return []
-    whole = finder.renderer.render(chat.messages, chat.tools) if numbers[0] < count - 1 else None
-    samples, replies = [SampleText(whole, count)] if whole else [], {}
+    whole = None
+    if numbers[0] < count - 1:
+        whole = finder.renderer.render(chat.messages, chat.tools)
+    samples = [SampleText(whole, count)] if whole else []
+    replies = {}
     for number, reply in zip(numbers, finder.find(chat, numbers, whole), strict=True):
         sample = next((other for other in samples if _starts_with(other.text, reply)), None)
         if sample is None:
-            samples.append(sample := SampleText(reply.text, number + 1))
+            sample = SampleText(reply.text, number + 1)
+            samples.append(sample)
             if sum(len(each.text) for each in samples[1:]) > MAX_REPEATED_CHARACTERS:
                 raise BadRecord(
                     "template_refused",
@@ -203,30 +219,37 @@ def _sample_texts(finder: ReplyFinder, chat: Chat, notes: Notes) -> list[SampleT
     if finder.end_id is None:
         notes["replies ended with EOS, as the template ends them with no token"] += len(numbers)
     samples = [sample for sample in reversed(samples) if sample.spans]
-    if unused := count - max(sample.count for sample in samples):
+    unused = count - max(sample.count for sample in samples)
+    if unused:
         notes["messages after the last trained reply, which teach nothing"] += unused
-    _check_pieces(finder, chat, replies, notes)
+    _check_nothing_is_lost(finder, chat, replies, notes)
     return samples
 
 
-def _check_pieces(finder: ReplyFinder, chat: Chat, replies: dict[int, Reply], notes: Notes) -> None:
+def _check_nothing_is_lost(
+    finder: ReplyFinder, chat: Chat, replies: dict[int, ReplySpan], notes: Notes
+) -> None:
     """A trained reply must be in its labels, and any other message in the next reply's prompt."""
-    check, done, previous = CompletenessCheck(finder.renderer, notes), 0, Reply("", 0, 0)
-    check.tools(chat.tools, replies[min(replies)].text)
-    check.documents(chat.documents, replies[min(replies)].text)
+    check = CompletenessCheck(finder.renderer, notes)
+    first_text = replies[min(replies)].text
+    check.tools(chat.tools, first_text)
+    check.documents(chat.documents, first_text)
+    done = 0
+    previous = ReplySpan("", 0, 0)
     for number, reply in sorted(replies.items()):
         since = previous.stop if previous.text is reply.text else 0
         for message in chat.messages[done:number]:
             # Many templates move a system message to the start.
             start = 0 if message["role"] in ("system", "developer") else since
             check.message(message, reply.text, start, reply.start)
-        if check.message(chat.messages[number], reply.text, reply.start, reply.stop):
+        lost_reasoning = check.message(chat.messages[number], reply.text, reply.start, reply.stop)
+        if lost_reasoning:
             _check_reasoning_is_optional(finder, chat, number)
         done, previous = number + 1, reply
 
 
 def _check_reasoning_is_optional(finder: ReplyFinder, chat: Chat, number: int) -> None:
-    """The template has dropped the reasoning of a trained reply."""
+    """Refuse a reply whose reasoning the template has dropped, if its prompt asks for reasoning."""
     if finder.asks_for_reasoning(chat.messages[:number], chat.tools):
         problem = "the prompt asks for reasoning, and the chat template does not write this reply's"
         raise BadRecord(LOST_PIECE, f"{problem}; {OTHER_TEMPLATE}")
@@ -238,7 +261,9 @@ def _whole_text(finder: ReplyFinder, chat: Chat, notes: Notes) -> list[SampleTex
         text = finder.last_reply(chat.messages, chat.tools).text
     else:
         text = finder.renderer.render(chat.messages, chat.tools)
-    edges, numbers = [0], chat.replies(trained=False)
+    # The trained spans lie between the replies that are not trained.
+    edges = [0]
+    numbers = chat.replies(trained=False)
     for number, reply in zip(numbers, finder.find(chat, numbers, text), strict=True):
         found = reply if _starts_with(text, reply) else finder.find_rewritten(chat, number, text)
         edges += [found.start, found.stop]
@@ -248,11 +273,12 @@ def _whole_text(finder: ReplyFinder, chat: Chat, notes: Notes) -> list[SampleTex
     check.documents(chat.documents, text)
     for number, message in enumerate(chat.messages):
         # Templates drop the reasoning of earlier turns at inference too.
-        if check.message(message, text, 0, len(text)) and number == len(chat.messages) - 1:
+        lost_reasoning = check.message(message, text, 0, len(text))
+        if lost_reasoning and number == len(chat.messages) - 1:
             _check_reasoning_is_optional(finder, chat, number)
     return [SampleText(text, len(chat.messages), list(zip(edges[::2], edges[1::2], strict=True)))]
 
 
-def _starts_with(text: str, reply: Reply) -> bool:
+def _starts_with(text: str, reply: ReplySpan) -> bool:
     """Whether `text` starts with the reply's prompt and the reply."""
     return text is reply.text or text.startswith(reply.text[: reply.stop])

@@ -17,6 +17,8 @@ _ROLES = {Role.SYSTEM: "system", Role.USER: "user", Role.TOOL: "tool"}
 
 @dataclass
 class Chat:
+    """The arguments of `apply_chat_template` for one conversation."""
+
     #: In OpenAI's form. A reply also has the key `trained`, which no template reads.
     messages: list[Message]
     tools: list[dict[str, Any]] | None
@@ -38,17 +40,19 @@ class Chat:
 
 
 def to_chat(conversation: Conversation, behavior: TemplateBehavior, notes: Notes) -> Chat:
+    """Group the turns into messages, under the role names that this template knows."""
     messages: list[Message] = []
     if conversation.instruction is not None:
         opening = conversation.instruction_turn or Turn(Role.SYSTEM, "", False)
-        messages.append(_context(opening, behavior) | {"content": conversation.instruction})
+        messages.append(_context_message(opening, behavior) | {"content": conversation.instruction})
     for group in _group_by_message(conversation.turns):
         turn = group[0]
         response = turn.native and turn.native.tool_response
-        if response and behavior.responses_field and messages and "tool_calls" in messages[-1]:
+        follows_calls = bool(messages) and "tool_calls" in messages[-1]
+        if response and behavior.responses_field and follows_calls:
             messages[-1].setdefault("tool_responses", []).append(response)
         elif turn.role not in MODEL_ROLES:
-            messages.append(_context(turn, behavior))
+            messages.append(_context_message(turn, behavior))
         elif behavior.reasoning or not _is_only_reasoning(group):
             messages.append(_native_keys(group) | _reply(group, behavior, notes))
         else:
@@ -67,7 +71,7 @@ def role_name(turn: Turn, behavior: TemplateBehavior) -> str:
     return _ROLES.get(turn.role, "assistant")
 
 
-def _context(turn: Turn, behavior: TemplateBehavior) -> Message:
+def _context_message(turn: Turn, behavior: TemplateBehavior) -> Message:
     """A message in which the model does not speak."""
     message = {"role": role_name(turn, behavior), "content": turn.text, **(turn.details or {})}
     return _native_keys([turn]) | message if turn.native else message
@@ -99,12 +103,15 @@ def _group_by_message(turns: list[Turn]) -> list[list[Turn]]:
 
 
 def _reply(turns: list[Turn], behavior: TemplateBehavior, notes: Notes) -> Message:
+    """The assistant's message that these turns of reasoning, text and tool calls make."""
     message: Message = {"role": "assistant", "trained": bool(turns[0].trained)}
-    commands = {turn.text: parse_calls(turn.text) for turn in turns if turn.role is Role.TOOL_CALL}
-    # If calls become text anyway, commands that the user spelt in another way keep their spelling.
+    parsed_calls = {
+        turn.text: parse_calls(turn.text) for turn in turns if turn.role is Role.TOOL_CALL
+    }
+    # If calls become text anyway, those that the user spelt in another way keep their spelling.
     has_form = behavior.calls or behavior.calls_field or behavior.call_tags
     as_calls = has_form or all(
-        parsed and text == call_text(parsed[0]) for text, parsed in commands.items()
+        parsed and text == call_text(parsed[0]) for text, parsed in parsed_calls.items()
     )
     texts, thoughts, calls = [], [], []
     for turn in turns:
@@ -113,8 +120,9 @@ def _reply(turns: list[Turn], behavior: TemplateBehavior, notes: Notes) -> Messa
             message |= turn.details or {}
         elif turn.role is Role.REASONING:
             thoughts.append(turn.text)
-        elif as_calls and (parsed := commands[turn.text]):
-            calls += [{"type": "function", "function": f, **(turn.details or {})} for f in parsed]
+        elif as_calls and parsed_calls[turn.text]:
+            for function in parsed_calls[turn.text] or []:
+                calls.append({"type": "function", "function": function, **(turn.details or {})})
         else:
             notes[CALLS_AS_TEXT_NOTE] += 1
             texts.append(turn.text)

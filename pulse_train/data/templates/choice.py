@@ -26,15 +26,18 @@ def choose_template(
     date: datetime.date | None = None,
 ) -> Template:
     """Return the template that the flags ask for. If they name none, the data decides."""
-    settings, name = _settings(options), options.template
+    settings = _settings(options)
+    name = options.template
     arguments = template_arguments(options.chat_template_kwargs)
     own = _model_templates(tokenizer)
     model_jinja = own.get("default")
     # A model that was trained with the pulse template carries it as its chat template.
-    carried = {pulse_jinja(add_bos).strip(): add_bos for add_bos in (False, True)}
-    trained_with_bos = carried.get((model_jinja or "").strip())
-    if trained_with_bos is not None and (name is None or name.lower() == "chat"):
-        name, settings["add_bos"] = "pulse", trained_with_bos or options.add_bos
+    model_text = (model_jinja or "").strip()
+    has_pulse_with_bos = model_text == pulse_jinja(add_bos=True).strip()
+    has_pulse_without_bos = model_text == pulse_jinja(add_bos=False).strip()
+    if (has_pulse_with_bos or has_pulse_without_bos) and (name is None or name.lower() == "chat"):
+        name = "pulse"
+        settings["add_bos"] = has_pulse_with_bos or options.add_bos
     if name is None:
         name = "chat" if model_jinja and not is_speaker_tagged() else "pulse"
     if name.lower() == "pulse":
@@ -43,7 +46,7 @@ def choose_template(
                 "--chat-template-kwargs: this run uses the pulse template, which takes no "
                 "arguments. Leave the flag out, or choose a chat template with --template."
             )
-        if tokenizer.needs_bos and trained_with_bos is not False:
+        if tokenizer.needs_bos and not has_pulse_without_bos:
             settings["add_bos"] = True
         return PulseTemplate(tokenizer, **settings)
     templates = own if name.lower() == "chat" else {"default": _read_jinja(name)}

@@ -20,7 +20,8 @@ _KINDS = {
     **dict.fromkeys(("tool", "environment"), "tool results"),
     "user": "user messages",
 }
-REASONING, _BESIDE_CALLS = "reasoning texts", "texts beside tool calls"
+REASONING = "reasoning texts"
+_BESIDE_CALLS = "texts beside tool calls"
 OTHER_TEMPLATE = "choose a template that does with --template FILE, or use --template pulse"
 
 
@@ -74,6 +75,7 @@ class CompletenessCheck:
                 raise _lost(kind, string, self._renderer)
 
     def _contains(self, piece: str, text: str, start: int, stop: int) -> bool:
+        """Whether `piece` is there whole, or apart from the characters that a template respells."""
         if self._find(piece, text, start, stop):
             return True
         fragments = _RESPELT.split(self._renderer.unescape(piece))
@@ -82,7 +84,8 @@ class CompletenessCheck:
     def _find(self, piece: str, text: str, start: int, stop: int) -> bool:
         piece = piece.strip()
         for origin in (max(self._cursor, start), start):
-            if (at := text.find(piece, origin, stop)) >= 0:
+            at = text.find(piece, origin, stop)
+            if at >= 0:
                 self._cursor = at + len(piece)
                 return True
         return False
@@ -111,7 +114,9 @@ def _pieces(message: Message) -> Iterator[tuple[str, list[str]]]:
     if "".join(thoughts) != message.get("reasoning_content", ""):
         thoughts = [message.get("reasoning_content", "")]
     yield REASONING, [*thoughts, inline_reasoning]
-    yield _BESIDE_CALLS if calls else "replies", [text] if closed else texts
+    if closed:
+        texts = [text]
+    yield (_BESIDE_CALLS if calls else "replies"), texts
     for call in calls:
         yield "tool calls", list(_strings([*call["function"].values()]))
 

@@ -16,6 +16,8 @@ GIVEN_PARTS = "given_parts"
 
 @dataclass(frozen=True)
 class Dialect:
+    """The shapes in which one template takes a message's content and a call's arguments."""
+
     #: The roles whose content may be a list of `text` parts.
     roles_with_parts: frozenset[str] = frozenset()
     #: Whether a reply may have `thinking` parts, and whether its reasoning must be one.
@@ -25,6 +27,7 @@ class Dialect:
     arguments_as_text: bool = False
 
     def translate(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Return `message` in this dialect."""
         if GIVEN_PARTS in message or self.reasoning_must_be_part:
             message = self._with_parts(message)
         if self.arguments_as_text and "tool_calls" in message:
@@ -32,6 +35,7 @@ class Dialect:
         return message
 
     def _with_parts(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Give the content as a list of parts, if the template or the record asks for that."""
         parts, reasoning = given_parts(message), message.get("reasoning_content", "")
         message = {key: value for key, value in message.items() if key != GIVEN_PARTS}
         texts = [part for part in parts if part["type"] == "text"]

@@ -21,10 +21,13 @@ def reply_text(tokenizer: Tokenizer, ids: list[int], specials: bool) -> str:
 
 @dataclass(frozen=True)
 class Dialogue:
-    """Each `with_` method returns the longer dialogue, so a turn that is refused leaves no trace.
+    """The turns of a live conversation so far, from which the next prompt is written.
 
-    Every chat template has its own syntax for calls, and we parse none. The template renders a
-    stand-in for the call, and the model's own tokens replace all text up to the stand-in's end.
+    Each `with_` method returns a longer dialogue, so a turn that is refused leaves no trace.
+
+    Every chat template has its own syntax for tool calls, and we parse none. To write the prompt
+    after a call, the template renders a placeholder call with a random argument. The model's own
+    tokens then replace all text up to the end of that placeholder.
     """
 
     template: Template
@@ -32,25 +35,27 @@ class Dialogue:
     tools: list[dict[str, Any]] | None = None
     turns: tuple[Turn, ...] = ()
     #: The tokens of the newest reply, without the one that ended it, and those of its prompt.
-    _reply: tuple[int, ...] = ()
-    _asked: tuple[int, ...] = ()
-    #: The argument of the newest stand-in, and the tokens up to the end of the real call.
-    _mark: str = ""
-    _called: tuple[int, ...] = ()
+    _reply_ids: tuple[int, ...] = ()
+    _prompt_ids: tuple[int, ...] = ()
+    #: The argument of the newest placeholder call, and the tokens up to the end of the real call.
+    _placeholder: str = ""
+    _ids_through_call: tuple[int, ...] = ()
 
     def prompt(self) -> list[int]:
         """The tokens that the model continues. Raises `BadRecord`."""
         conversation = Conversation(self.instruction, list(self.turns), self.tools)
-        if not self._mark:
+        if not self._placeholder:
             return self.template.prompt(conversation)
-        _, found, after = self.template.prompt_text(conversation).partition(self._mark)
+        _, found, after = self.template.prompt_text(conversation).partition(self._placeholder)
         rest = self.template.tokenizer.encode([after])[0].tolist()
         # Some templates end an earlier turn with another special token than the last turn.
-        stops = {*self.template.stop_ids} & {*rest} or self.template.tokenizer.specials.keys()
+        stops = set(self.template.stop_ids) & set(rest)
+        if not stops:
+            stops = set(self.template.tokenizer.specials)
         end = next((n for n, id in enumerate(rest) if id in stops), None)
         if not found or end is None:
             raise BadRecord("template_refused", "the chat template marks no end of a tool call")
-        return [*self._called, *rest[end:]]
+        return [*self._ids_through_call, *rest[end:]]
 
     @property
     def awaits_reply(self) -> bool:
@@ -61,17 +66,17 @@ class Dialogue:
         return replace(self, turns=(*self.turns, Turn(Role.USER, text, False)))
 
     def with_reply(self, prompt: list[int], reply: list[int]) -> "Dialogue":
-        """`reply` lacks the token that ended it."""
+        """Add the model's `reply` to `prompt`. It lacks the token that ended it."""
         role, text = Role.ASSISTANT, reply_text(self.template.tokenizer, reply, specials=False)
         if isinstance(self.template, PulseTemplate) and self.tools:
             role = next((each for each in MODEL_ROLES if text.startswith(TAGS[each])), role)
             text = text.removeprefix(TAGS[role])
         turns = (*self.turns, Turn(role, text, True))
-        return replace(self, turns=turns, _reply=tuple(reply), _asked=tuple(prompt))
+        return replace(self, turns=turns, _reply_ids=tuple(reply), _prompt_ids=tuple(prompt))
 
     def with_results(self, results: Sequence[str]) -> "Dialogue":
         """Add the results of the calls in the newest reply. Raises `BadRecord` if it has none."""
-        text = reply_text(self.template.tokenizer, list(self._reply), specials=True)
+        text = reply_text(self.template.tokenizer, list(self._reply_ids), specials=True)
         names = self._named_in(text)
         answers = [Turn(Role.TOOL, result, False) for result in results]
         if self.turns and self.turns[-1].role is Role.TOOL_CALL:
@@ -84,7 +89,12 @@ class Dialogue:
             for n, name in enumerate(names[-len(results) :])
         ]
         turns = (*self.turns[:-1], *calls, *answers)
-        return replace(self, turns=turns, _mark=mark, _called=self._asked + self._reply)
+        return replace(
+            self,
+            turns=turns,
+            _placeholder=mark,
+            _ids_through_call=self._prompt_ids + self._reply_ids,
+        )
 
     def _named_in(self, text: str) -> list[str]:
         """The tools' names as they occur in `text`. Some templates repeat one at its result."""

@@ -39,13 +39,15 @@ Writes = Callable[[Turn, str, Any], bool]
 
 def for_template(conversation: Conversation, writes: Writes, notes: Notes) -> Conversation:
     """Convert the fields that the template does not write, or else count them."""
-    if documents := (conversation.template_arguments or {}).get("documents"):
+    documents = (conversation.template_arguments or {}).get("documents")
+    if documents:
         documents = conversation.documents or read_documents(documents)
         conversation = replace(conversation, documents=documents)
     opening = conversation.instruction_turn
     if not opening and not any(turn.native for turn in conversation.turns):
         return conversation
-    tools, turns = list(conversation.tools or []), list[Turn]()
+    tools = list(conversation.tools or [])
+    turns: list[Turn] = []
     for turn in filter(None, [opening, *conversation.turns]):
         if not turn.native:
             turns.append(turn)
@@ -62,15 +64,15 @@ def for_template(conversation: Conversation, writes: Writes, notes: Notes) -> Co
             else:
                 notes[unread_note("messages", key)] += 1
         turn = replace(turn, native=replace(turn.native, fields=kept))
-        commands = [
+        call_turns = [
             Turn(Role.TOOL_CALL, call_text(call), turn.trained, True, weight=turn.weight)
             for call in calls
         ]
-        if commands and not turn.text:
-            commands[0].same_message, commands[0].native = turn.same_message, turn.native
-            turns += commands
+        if call_turns and not turn.text:
+            call_turns[0].same_message, call_turns[0].native = turn.same_message, turn.native
+            turns += call_turns
         else:
-            turns += [turn, *commands]
+            turns += [turn, *call_turns]
     opening = turns.pop(0) if opening else None
     return replace(conversation, turns=turns, tools=tools or None, instruction_turn=opening)
 
@@ -107,7 +109,8 @@ def _calls(value: Any) -> list[dict[str, Any]]:
     """Read calls in JSON, or in Python's form, such as `tide(port="Hull")`, with one a line."""
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
-    if calls := parse_calls(value):
+    calls = parse_calls(value)
+    if calls:
         return calls
     if len(value) <= _MAX_CALL_CHARACTERS:
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -128,7 +131,7 @@ def _python_call(line: ast.stmt) -> dict[str, Any]:
 
 
 class _JsonConstants(ast.NodeTransformer):
-    """Olmo writes the values as JSON, which spells three constants otherwise than Python."""
+    """Reads `true`, `false` and `null` in a Python call, since Olmo writes its values as JSON."""
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node

@@ -1,9 +1,14 @@
-"""Finds out how a chat template behaves, by rendering small conversations with it."""
+"""Finds out how a chat template behaves, by rendering small conversations with it.
+
+A probe puts an unusual word into one place of a conversation, such as the system message, and looks
+for it in the output. So no template is known by name, and a new one needs no code.
+"""
 
 import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pulse_train.data.formats.conversation import BadRecord
@@ -18,12 +23,16 @@ PROBE = "qz7probe7zq"
 USER_PROBE = "qz8other8zq"
 #: The tag in which a prompt may ask for each call.
 CALL_TAG = "<tool_call>"
+#: The reasoning of a message, under both names that templates read.
+_THOUGHT = {"reasoning_content": PROBE, "thinking": PROBE}
 _REMEDY = "Give another template with --template FILE, or use --template pulse."
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
 
 
 @dataclass(frozen=True)
 class TemplateBehavior:
+    """What the probes have found out about one chat template."""
+
     dialect: Dialect
     #: Whether it renders a system message, a tool list, tool calls, their results and reasoning.
     system: bool
@@ -98,7 +107,7 @@ def call_message(*names: str, id: str = "call0000{}", content: str = "", **more:
 
 
 def _probe_dialect(renderer: Renderer, tools: list[dict[str, Any]] | None) -> Dialect:
-    """`renderer` must not have a dialect yet."""
+    """Find the shapes in which the template takes content. `renderer` must have no dialect yet."""
 
     def writes(*messages: Message) -> bool:
         """Whether both probes are written, and not as the Python text of a list of parts."""
@@ -112,7 +121,8 @@ def _probe_dialect(renderer: Renderer, tools: list[dict[str, Any]] | None) -> Di
     user = _message("user", "Hello")
     thinking_parts = writes(user, _message("assistant", thought))
     as_field = _message("assistant", USER_PROBE, reasoning_content=PROBE, thinking=PROBE)
-    call, as_text = call_message(f"f{PROBE}"), Dialect(arguments_as_text=True)
+    as_text = Dialect(arguments_as_text=True)
+    call = call_message(f"f{PROBE}")
     call["tool_calls"][0]["function"]["arguments"] = {"x": USER_PROBE}
     roles = ("system", "user", "assistant", "tool")
     return Dialect(
@@ -145,127 +155,189 @@ def writes_field(
 def probe_template(
     renderer: Renderer, tokenizer: Tokenizer, usual_tools: list[dict[str, Any]] | None
 ) -> TemplateBehavior:
-    """`usual_tools` go with every probe, for a template that renders nothing without tools.
+    """Run all probes, and set the renderer's dialect.
 
-    This also sets the renderer's dialect.
+    `usual_tools` go with every probe, for a template that renders nothing without tools.
     """
     renderer.dialect = _probe_dialect(renderer, usual_tools)
-    seen: set[int] = set()
+    prober = _Prober(renderer, tokenizer, usual_tools)
+    attempt = prober.attempt
+    user = _message("user", "Hello")
+    reply = _message("assistant", PROBE)
 
-    def render(*messages: Message, tools: Any = usual_tools, prompt: bool = False) -> str:
-        text = renderer.render(list(messages), tools, prompt)
-        seen.update(map(int, tokenizer.marker_pattern.findall(text)))
-        return text
-
-    def attempt(*messages: Message, tools: Any = usual_tools) -> str:
-        try:
-            return render(*messages, tools=tools)
-        except BadRecord:
-            return ""
-
-    def renders_both(*messages: Message) -> bool:
-        text = attempt(*messages)
-        return PROBE in text and USER_PROBE in text
-
-    def handover(shorter: str, longer: str) -> str:
-        """The special token with which `longer` goes on, and any white space before it."""
-        rest = longer[len(shorter) :] if longer.startswith(shorter) else ""
-        token = tokenizer.marker_pattern.match(rest, len(rest) - len(rest.lstrip()))
-        return rest[: token.end()] if token and not reply_suffix.strip() else ""
-
-    user, reply = _message("user", "Hello"), _message("assistant", PROBE)
-    answer = _message("assistant", "Hello")
+    # A plain conversation shows what stands around a reply.
     try:
-        prompt = render(user, prompt=True)
-        two_turns = render(user, reply)
-        three_turns = render(user, reply, _message("user", USER_PROBE))
+        prompt = prober.render(user, prompt=True)
+        two_turns = prober.render(user, reply)
+        three_turns = prober.render(user, reply, _message("user", USER_PROBE))
     except BadRecord as error:
         raise UserError(f"A plain conversation cannot be rendered: {error}. {_REMEDY}") from None
-    before, found, reply_suffix = two_turns.partition(PROBE)
+    before_reply, found, reply_suffix = two_turns.partition(PROBE)
     if not found:
         raise UserError(f"The chat template does not write the assistant's content. {_REMEDY}")
-    thought = {"reasoning_content": PROBE, "thinking": PROBE}
-    reasoned = attempt(user, _message("assistant", USER_PROBE, **thought))
-    # A token that also ends the reasoning cannot be the one at which generation stops.
-    inside = reasoned.partition(PROBE)[2].partition(USER_PROBE)[0]
-    tokens = list(tokenizer.marker_pattern.finditer(reply_suffix))
-    end = next((token for token in tokens if token[0] not in inside), tokens[0] if tokens else None)
-    between = three_turns.partition(PROBE)[2].partition(USER_PROBE)[0]
-    ended = list(tokenizer.marker_pattern.finditer(between))[tokens.index(end) :] if end else []
-    user_prefix = between[ended[0].end() :] if ended else between.removeprefix(reply_suffix)
-    inline = attempt(user, _message("assistant", f"{THINK}\n{PROBE}\n{THINK_END}\n\nHello"))
-    think_end = renderer.unescape(THINK_END)
-    calls = PROBE in attempt(user, call_message(PROBE))
-    asked = call_message("f") if calls else _message("assistant", "f")
-    answered = attempt(user, asked, _message("tool", PROBE, tool_call_id="call00001"))
-    several_calls = renders_both(user, call_message(PROBE, USER_PROBE))
+    reasoned = attempt(user, _message("assistant", USER_PROBE, **_THOUGHT))
+    between_turns = _between_probes(three_turns)
+    end, user_prefix = _end_and_user_prefix(
+        tokenizer, reply_suffix, between_turns, after_reasoning=_between_probes(reasoned)
+    )
 
-    def times_named(id: str) -> int:
-        """How often a tool's name is written. Some templates repeat it at the call's result."""
-        message = call_message(*(PROBE, "f")[: 1 + several_calls], id=id)
-        ids = [{"tool_call_id": call["id"]} if id else {} for call in message["tool_calls"]]
-        results = [_message("tool", "Hello", **each) for each in ids if PROBE in answered]
-        return attempt(user, message, *results).count(PROBE)
-
-    def is_own_role(role: str, usual: str) -> bool:
-        own, other = (attempt(*_around(_message(name, PROBE))) for name in (role, usual))
-        is_named = re.search(f"['\"]{role}['\"]", renderer.jinja) is not None
-        return is_named and PROBE in own and own != other
-
-    with_good_ids = times_named("call0000{}")
+    # Tools, calls and their results.
     with_tools = attempt(user, tools=example_tools(PROBE))
-    reasoned_call = attempt(user, call_message("f", **thought)) if calls else ""
-    with_reasoning = reasoned if PROBE in reasoned else reasoned_call
-    marks_otherwise = PROBE in with_reasoning and think_end not in with_reasoning
-    two_systems = _message("system", USER_PROBE), user, answer, _message("system", PROBE), user
+    calls = PROBE in attempt(user, call_message(PROBE))
+    several_calls = prober.writes_both(user, call_message(PROBE, USER_PROBE))
+    call = call_message("f") if calls else _message("assistant", "f")
+    until_call = attempt(user, call)
+    until_result = attempt(user, call, _message("tool", PROBE, tool_call_id="call00001"))
+    results = PROBE in until_result
+    times_named = partial(prober.times_tool_is_named, several=several_calls, results=results)
+    with_good_ids = times_named("call0000{}")
     tools_fields = [
         key
         for key in ("functions", "tools")
         if PROBE in attempt(_message("system", "Hello", **{key: PROBE}), user)
     ]
-    responses = [{"name": "f", "response": PROBE}]
-    documents, when_thinking = False, ""
-    with suppress(BadRecord):
-        thinking = renderer.with_arguments(enable_thinking=True)
-        when_thinking = thinking.render([user, answer | thought], usual_tools)
-    with suppress(BadRecord):
-        given = renderer.with_arguments(documents=[{"title": "", "text": PROBE, "content": PROBE}])
-        documents = PROBE in given.render([user], usual_tools, prompt=True)
-    reply_prefix = before[len(prompt) :] if before.startswith(prompt) else ""
+    with_responses = call_message("f") | {"tool_responses": [{"name": "f", "response": PROBE}]}
+
+    # Reasoning: in a field of a reply, in a field of a call, and as a block in the text.
+    reasoned_call = attempt(user, call_message("f", **_THOUGHT)) if calls else ""
+    with_reasoning = reasoned if PROBE in reasoned else reasoned_call
+    writes_reasoning = PROBE in with_reasoning
+    inline = attempt(user, _message("assistant", f"{THINK}\n{PROBE}\n{THINK_END}\n\nHello"))
+    think_end = renderer.unescape(THINK_END)
+    adds_second_block = inline.partition("Hello")[2].count(think_end) > 1
+    marks_otherwise = writes_reasoning and think_end not in with_reasoning
+
+    user_handover = tool_handover = ""
+    if not reply_suffix.strip():
+        user_handover = _next_special_token(tokenizer, reply_suffix, between_turns)
+        tool_handover = _next_special_token(tokenizer, until_call, until_result)
+    answer = _message("assistant", "Hello")
+    two_systems = _message("system", USER_PROBE), user, answer, _message("system", PROBE), user
     return TemplateBehavior(
         dialect=renderer.dialect,
         system=PROBE in attempt(_message("system", PROBE), user),
         tools=PROBE in with_tools,
         calls=calls,
-        results=PROBE in answered,
+        results=results,
         reasoning=PROBE in reasoned,
-        any_reasoning=PROBE in with_reasoning or PROBE in when_thinking,
-        later_system=renders_both(*two_systems),
-        documents=documents,
+        any_reasoning=prober.writes_reasoning_when_enabled() or writes_reasoning,
+        later_system=prober.writes_both(*two_systems),
+        documents=prober.writes_documents(),
         tools_field=tools_fields[0] if tools_fields else "",
         calls_field=PROBE in attempt(user, _message("assistant", "", function_calls=PROBE)),
-        responses_field=PROBE in attempt(user, call_message("f") | {"tool_responses": responses}),
+        responses_field=PROBE in attempt(user, with_responses),
         call_tags=renderer.unescape(CALL_TAG) in with_tools,
-        developer_role=is_own_role("developer", "system"),
-        environment_role=is_own_role("environment", "tool"),
-        inline_reasoning=PROBE in inline
-        and inline.partition("Hello")[2].count(think_end) < 2
-        and not marks_otherwise,
-        prompt_skips_reasoning=PROBE in with_reasoning
-        and not with_reasoning.startswith(prompt.rstrip()),
+        developer_role=prober.tells_apart("developer", "system"),
+        environment_role=prober.tells_apart("environment", "tool"),
+        inline_reasoning=PROBE in inline and not adds_second_block and not marks_otherwise,
+        prompt_skips_reasoning=writes_reasoning and not with_reasoning.startswith(prompt.rstrip()),
         several_calls=several_calls,
         reasoning_beside_calls=PROBE in reasoned_call,
-        both_beside_calls=renders_both(user, call_message("f", content=USER_PROBE, **thought)),
+        both_beside_calls=prober.writes_both(
+            user, call_message("f", content=USER_PROBE, **_THOUGHT)
+        ),
         needs_ids=calls and times_named("") < with_good_ids,
         strict_ids=calls and times_named("c{}") < with_good_ids,
-        reply_prefix=reply_prefix,
+        reply_prefix=before_reply[len(prompt) :] if before_reply.startswith(prompt) else "",
         reply_suffix=reply_suffix,
-        end=end[0] if end else None,
-        user_handover=handover(reply_suffix, between),
-        tool_handover=handover(attempt(user, asked), answered),
+        end=end,
+        user_handover=user_handover,
+        tool_handover=tool_handover,
         user_prefix=user_prefix.lstrip(),
-        special_ids=sorted(seen),
+        # This comes last, when all probes have run.
+        special_ids=sorted(prober.special_ids),
     )
+
+
+class _Prober:
+    """Renders probes with one template, and collects the special tokens that it writes."""
+
+    def __init__(
+        self, renderer: Renderer, tokenizer: Tokenizer, usual_tools: list[dict[str, Any]] | None
+    ) -> None:
+        self._renderer = renderer
+        self._tokenizer = tokenizer
+        self._usual_tools = usual_tools
+        self.special_ids: set[int] = set()
+
+    def render(self, *messages: Message, tools: Any = None, prompt: bool = False) -> str:
+        text = self._renderer.render(list(messages), tools or self._usual_tools, prompt)
+        self.special_ids.update(map(int, self._tokenizer.marker_pattern.findall(text)))
+        return text
+
+    def attempt(self, *messages: Message, tools: Any = None) -> str:
+        """The rendered text, or "" if the template refuses these messages."""
+        try:
+            return self.render(*messages, tools=tools)
+        except BadRecord:
+            return ""
+
+    def writes_both(self, *messages: Message) -> bool:
+        text = self.attempt(*messages)
+        return PROBE in text and USER_PROBE in text
+
+    def writes_documents(self) -> bool:
+        document = {"title": "", "text": PROBE, "content": PROBE}
+        renderer = self._renderer.with_arguments(documents=[document])
+        with suppress(BadRecord):
+            text = renderer.render([_message("user", "Hello")], self._usual_tools, prompt=True)
+            return PROBE in text
+        return False
+
+    def writes_reasoning_when_enabled(self) -> bool:
+        renderer = self._renderer.with_arguments(enable_thinking=True)
+        messages = [_message("user", "Hello"), _message("assistant", "Hello", **_THOUGHT)]
+        with suppress(BadRecord):
+            return PROBE in renderer.render(messages, self._usual_tools)
+        return False
+
+    def tells_apart(self, role: str, usual_role: str) -> bool:
+        """Whether the template knows `role`, and writes it otherwise than `usual_role`."""
+        own = self.attempt(*_around(_message(role, PROBE)))
+        usual = self.attempt(*_around(_message(usual_role, PROBE)))
+        is_named = re.search(f"['\"]{role}['\"]", self._renderer.jinja) is not None
+        return is_named and PROBE in own and own != usual
+
+    def times_tool_is_named(self, id: str, several: bool, results: bool) -> int:
+        """How often a tool's name is written if the calls have ids of the pattern `id`.
+
+        Some templates repeat the name at the call's result, but only if they accept the id.
+        """
+        names = (PROBE, "f") if several else (PROBE,)
+        message = call_message(*names, id=id)
+        messages = [_message("user", "Hello"), message]
+        if results:
+            for call in message["tool_calls"]:
+                details = {"tool_call_id": call["id"]} if id else {}
+                messages.append(_message("tool", "Hello", **details))
+        return self.attempt(*messages).count(PROBE)
+
+
+def _between_probes(text: str) -> str:
+    return text.partition(PROBE)[2].partition(USER_PROBE)[0]
+
+
+def _end_and_user_prefix(
+    tokenizer: Tokenizer, reply_suffix: str, between_turns: str, after_reasoning: str
+) -> tuple[str | None, str]:
+    """The marker of the token that ends a reply, and the text from there to the user's words."""
+    markers = [match[0] for match in tokenizer.marker_pattern.finditer(reply_suffix)]
+    if not markers:
+        return None, between_turns.removeprefix(reply_suffix)
+    # A token that also ends the reasoning cannot be the one at which generation stops.
+    place = next((n for n, marker in enumerate(markers) if marker not in after_reasoning), 0)
+    # An earlier turn may end with another token than the last turn, but in the same place.
+    in_earlier_turn = list(tokenizer.marker_pattern.finditer(between_turns))
+    if place < len(in_earlier_turn):
+        return markers[place], between_turns[in_earlier_turn[place].end() :]
+    return markers[place], between_turns.removeprefix(reply_suffix)
+
+
+def _next_special_token(tokenizer: Tokenizer, shorter: str, longer: str) -> str:
+    """The special token with which `longer` continues `shorter`, with the white space before it."""
+    rest = longer[len(shorter) :] if longer.startswith(shorter) else ""
+    token = tokenizer.marker_pattern.match(rest, len(rest) - len(rest.lstrip()))
+    return rest[: token.end()] if token else ""
 
 
 def _around(message: Message) -> list[Message]:

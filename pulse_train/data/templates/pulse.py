@@ -21,6 +21,7 @@ from pulse_train.data.templates.base import (
 from pulse_train.data.templates.native_fields import count_unread_arguments, for_template
 from pulse_train.data.tokenization.tokenizer import Ids, Tokenizer
 
+#: Models are trained on these words, so they can never change.
 TAGS = {
     Role.SYSTEM: "Instructions: ",
     Role.USER: "User: ",
@@ -30,13 +31,20 @@ TAGS = {
     Role.TOOL: "Terminal: ",
 }
 _TRAINED = bytes([TRAINED])
+_UNTRAINED = bytes([0])
 
 
 def pulse_jinja(add_bos: bool) -> str:
-    return "{{- bos_token -}}\n" * add_bos + files(__package__).joinpath("pulse.jinja").read_text()
+    jinja = files(__package__).joinpath("pulse.jinja").read_text()
+    return "{{- bos_token -}}\n" + jinja if add_bos else jinja
 
 
 class PulseTemplate(Template):
+    """Our own fixed format, for a model without a chat template. It needs no token but EOS.
+
+    The tokens are built directly. `pulse.jinja` gives the same text, and goes into the export.
+    """
+
     name = "pulse"
 
     def __init__(self, tokenizer: Tokenizer, **settings: Any) -> None:
@@ -48,7 +56,7 @@ class PulseTemplate(Template):
         self.special_ids = sorted({*self._added_bos, tokenizer.eos_id})
         self._exports_documents = False
 
-    def learn_from_account(self, notes: Collection[str]) -> None:
+    def prepare_export(self, notes: Collection[str]) -> None:
         self._exports_documents = DOCUMENTS_NOTE in notes or is_adapted(self.tokenizer)
 
     def _trained_templates(self) -> dict[str, str]:
@@ -57,7 +65,7 @@ class PulseTemplate(Template):
 
     def prompt_text(self, conversation: Conversation) -> str:
         (sample,) = self._render_turns(conversation, Notes())
-        # With tools, the model chooses its tag: it may answer, reason or write a command.
+        # With tools, the model chooses its tag: it may answer, reason or call a tool.
         tag = "" if conversation.tools else TAGS[Role.ASSISTANT].rstrip()
         return sample.shared[0] + sample.own[0].removeprefix(self._eos) + tag
 
@@ -75,21 +83,23 @@ class PulseTemplate(Template):
         return [RenderedSample([head], [body], partial(self._label, conversation.turns, texts))]
 
     def _label(self, turns: list[Turn], texts: list[str], head: Ids, body: Ids) -> EncodedSample:
+        """Join the instruction's and the turns' ids, and flag them. Each turn ends at its EOS."""
         train_all = self.settings.train_on == "all"
         ends = (body == self.tokenizer.eos_id).nonzero()[0].tolist()
         if len(ends) > len(turns) + 1:
             # With --parse-special-tokens a text may itself contain an EOS.
             eos_counts = np.cumsum([0] + [text.count(self._eos) + 1 for text in texts])
             ends = [ends[count] for count in eos_counts]
-        flags = bytearray(_TRAINED * len(head) if train_all else len(head))
+        flags = bytearray((_TRAINED if train_all else _UNTRAINED) * len(head))
         answered = True
         for number, turn in enumerate(turns):
             start, length = len(flags), ends[number + 1] - ends[number]
             by_model = turn.role in MODEL_ROLES
             trained = turn.trained or (train_all and not by_model)
-            flags += _TRAINED * length if trained else bytes(length)
-            if not number or (answered and turn.role is Role.USER):
+            flags += (_TRAINED if trained else _UNTRAINED) * length
+            if number == 0 or (answered and turn.role is Role.USER):
                 flags[start] |= EXCHANGE
                 answered = False
-            answered |= by_model
+            if by_model:
+                answered = True
         return EncodedSample(np.concatenate([head, body[1:]], dtype=body.dtype), flags)

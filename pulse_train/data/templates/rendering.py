@@ -43,7 +43,12 @@ def writes_bos(tokenizer: Tokenizer, jinja: str) -> bool:
 
 
 class Renderer:
-    """Pass the messages through `escape`, then `render` them, then encode the text."""
+    """Runs one Jinja template: `escape` the messages, `render` them, and then encode the text.
+
+    `escape` hides each special token in a user's text behind a placeholder. After rendering, the
+    special tokens that remain are the template's own. They become the tokenizer's markers, and the
+    placeholders become plain text again.
+    """
 
     def __init__(
         self,
@@ -54,8 +59,10 @@ class Renderer:
     ) -> None:
         """The template gets `arguments` as variables, and takes `date` for today."""
         self._tokenizer = tokenizer
-        self.jinja = _fixed_clock(jinja, date) + jinja if date and writes_date(jinja) else jinja
-        #: The probes find it out.
+        self.jinja = jinja
+        if date and writes_date(jinja):
+            self.jinja = _fixed_clock(jinja, date) + jinja
+        #: `probe_template` sets it.
         self.dialect = Dialect()
         # Letters and digits pass unchanged through filters such as trim and tojson.
         self._secret = "x" + secrets.token_hex(8)
@@ -112,7 +119,7 @@ class Renderer:
 
 
 def _fixed_clock(jinja: str, date: datetime.date) -> str:
-    """Return a macro to replace `strftime_now`, as transformers passes on no function."""
+    """A macro that replaces `strftime_now`, so that the template takes `date` for today."""
     codes = sorted(set(re.findall("%-?[aAbBcCdDeFgGhHIjklmMpPrRSTuUVwWxXyYzZ]", jinja)))
     filters = "".join(f" | replace({code!r}, {date.strftime(code)!r})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}" + OUR_LINE

@@ -17,7 +17,7 @@ from pulse_train.data.templates.chat_messages import Chat
 from pulse_train.data.templates.dialect import GIVEN_PARTS
 from pulse_train.data.templates.probing import USER_PROBE
 from pulse_train.data.templates.rendering import Message
-from pulse_train.data.templates.replies import ReplyFinder
+from pulse_train.data.templates.reply_finder import ReplyFinder
 from pulse_train.data.tokenization.tokenizer import Ids, Tokenizer
 
 
@@ -38,7 +38,8 @@ def to_rendered_sample(
     The text between special tokens is tokenized separately. So a position's token is found
     by tokenizing only the text from the special token before it.
     """
-    text, needs_marker = sample.text, tokenizer.needs_marker
+    text = sample.text
+    needs_marker = tokenizer.needs_marker
     exchanges = _exchange_starts(finder, chat, sample)
     matches = tokenizer.marker_pattern.finditer(text)
     markers = [match.span() for match in matches if needs_marker[int(match[1])]]
@@ -53,8 +54,11 @@ def to_rendered_sample(
     head, body = "", text
     # The text before the user's first words is often shared with other records.
     question = next((m["content"] for m in chat.messages if m["role"] == "user"), "")
-    if count := bisect_right(ends, text.find(question.strip())):
-        head, body = text[: markers[count - 1][1]], text[markers[count - 1][0] :]
+    markers_before = bisect_right(ends, text.find(question.strip()))
+    if markers_before:
+        # Both parts get the last of those markers, so that they are tokenized as in the whole.
+        marker_start, marker_stop = markers[markers_before - 1]
+        head, body = text[:marker_stop], text[marker_start:]
 
     def finish(head_ids: Ids, *parts: Ids) -> EncodedSample:
         *prefix_ids, body_ids = parts
@@ -84,19 +88,24 @@ def _with_probe(message: Message) -> Message:
         return text.removesuffix(words) + USER_PROBE + words
 
     message = message | {"content": probed(message["content"])}
-    if parts := message.get(GIVEN_PARTS):
+    parts = message.get(GIVEN_PARTS)
+    if parts:
         message[GIVEN_PARTS] = [parts[0] | {"text": probed(parts[0].get("text", ""))}, *parts[1:]]
     return message
 
 
 def _exchange_starts(finder: ReplyFinder, chat: Chat, sample: SampleText) -> list[int]:
     """Find where each exchange starts in the text. Return [] for one, or if it is unclear."""
-    probed, answered, count = [], True, 0
+    probed = []
+    answered = True
+    count = 0
     for message in chat.messages[: sample.count]:
         if message["role"] == "user" and answered:
             message = _with_probe(message)
-            answered, count = False, count + 1
-        answered |= message["role"] == "assistant"
+            answered = False
+            count += 1
+        elif message["role"] == "assistant":
+            answered = True
         probed.append(message)
     if count < 2:
         return []

@@ -1,4 +1,8 @@
-"""Tokenizes raw records in chunks, on all cores and in bounded memory."""
+"""Tokenizes raw records in chunks, on all cores and in bounded memory.
+
+The main process reads a file and cuts it into chunks. Forked workers parse, render and tokenize
+them. Only a few chunks are in flight at a time, and the results come back in the file's order.
+"""
 
 import gc
 import multiprocessing
@@ -27,7 +31,7 @@ from pulse_train.data.store.token_store import (
     with_weights,
 )
 from pulse_train.data.templates.base import TRAINED, EncodedSample, Template
-from pulse_train.data.tokenization.records import encode_records
+from pulse_train.data.tokenization.samples import encode_records
 from pulse_train.errors import TrainingError
 
 #: Sharding and resuming count chunks, so this size is part of the cache key.
@@ -37,6 +41,8 @@ _MIN_CHUNKS_FOR_WORKERS = 5
 
 
 class RecordChunk(NamedTuple):
+    """Consecutive raw records of one file, which one worker encodes at a time."""
+
     #: The number of its first record in the file.
     first: int
     lines: list[int]
@@ -44,6 +50,7 @@ class RecordChunk(NamedTuple):
 
 
 def chunks(records: Iterable[RawRecord]) -> Iterator[RecordChunk]:
+    """Group `records` into chunks of about `CHUNK_CHARACTERS` characters."""
     chunk, filled = RecordChunk(0, [], []), 0
     for line, value, size in records:
         chunk.lines.append(line)
@@ -88,6 +95,7 @@ class RecordEncoder:
             ) from None
 
     def encode(self, chunk: RecordChunk) -> EncodedChunk:
+        """Parse, render and tokenize one chunk. A record that fails is set aside."""
         notes = self.parser.fields.notes = Notes()
         formats: Counter[str] = Counter()
         contents, errors = {}, {}
@@ -161,7 +169,8 @@ def _concatenate(
     flags = np.frombuffer(bytearray().join([sample.flags for sample in samples]), np.uint8)
     entries["length"] = [len(sample.flags) for sample in samples]
     stops = np.cumsum(entries["length"], dtype=np.int64)
-    starts = entries["start"] = stops - entries["length"]
+    starts = stops - entries["length"]
+    entries["start"] = starts
     # A sample's first token is never a label, because no token comes before it.
     flags[starts] &= 0xFF ^ TRAINED
     entries["labels"] = np.add.reduceat(flags & TRAINED, starts, dtype=np.int32)
@@ -192,7 +201,8 @@ def _init_worker(encoder: RecordEncoder) -> None:
 
 def _end_with_parent() -> None:
     """Exit when the parent dies. Otherwise the worker would hold the cache lock for ever."""
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)
 

@@ -21,6 +21,8 @@ MAX_WINDOW = 1 << 22
 
 
 class _Window(NamedTuple):
+    """The tokens of the characters `start` up to `stop` of a long text."""
+
     start: int
     stop: int
     encoding: Any

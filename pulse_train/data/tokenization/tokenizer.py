@@ -152,6 +152,7 @@ class Tokenizer:
         return self._true_ids.take(ids)
 
     def _as_text(self, id: int) -> list[int]:
+        """The ids that spell a special token letter by letter. Any other id stays as it is."""
         if not self.needs_marker[id]:
             return [id]
         tokenize = self._backend.model.tokenize
@@ -161,11 +162,14 @@ class Tokenizer:
         # Otherwise a normalizer that prepends a space makes transformers miss the EOS in "a</s>".
         tokens = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
         for id, token in tokens.items():
-            if token.normalized if token.special else id in (self.eos_id, self.bos_id):
+            is_normalized_special = token.special and token.normalized
+            is_unmarked_eos_or_bos = not token.special and id in (self.eos_id, self.bos_id)
+            if is_normalized_special or is_unmarked_eos_or_bos:
                 fixed = _copy_token(token, token.content, special=True)
                 self.pretrained.backend_tokenizer.add_special_tokens([fixed])
 
     def _add_markers(self) -> None:
+        """Make the backend read special tokens as text, and give each a marker as a new token."""
         backend = self._backend
         backend.encode_special_tokens = True
         backend.add_tokens(
@@ -215,6 +219,7 @@ def load_tokenizer(name: str, flag: str = "--model") -> Tokenizer:
 
 
 def read_tokenizer(folder: ModelFolder) -> Tokenizer:
+    """Load the tokenizer in `folder`, which may also be one tokenizer.json or tokenizer.model."""
     name, flag = folder.name, folder.flag
     if not has_tokenizer(folder):
         raise UserError(f"{flag} {name} holds no tokenizer. Name one with --tokenizer.")
@@ -234,7 +239,8 @@ def read_tokenizer(folder: ModelFolder) -> Tokenizer:
         raise UserError(f"{flag} {name}: the tokenizer does not load: {cause}") from None
     # Messages then say the hub id, and not its folder in the cache.
     pretrained.name_or_path = name
-    if former := pretrained.init_kwargs.get(EOS_IN_TRAINING, {}).get(pretrained.eos_token):
+    former = pretrained.init_kwargs.get(EOS_IN_TRAINING, {}).get(pretrained.eos_token)
+    if former:
         # Documents then end as they did in training, and prepared data still fits.
         pretrained.eos_token = former
     return Tokenizer(pretrained, files)
@@ -299,12 +305,15 @@ def _as_folder(path: Path) -> Iterator[Path]:
             yield path
             return
         path /= "tokenizer.json" if "tokenizer.json" in names else SENTENCEPIECE
-    content, config = path.read_bytes(), {"tokenizer_class": "PreTrainedTokenizerFast"}
-    if is_json := content.lstrip().startswith(b"{"):
+    content = path.read_bytes()
+    config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    is_json = content.lstrip().startswith(b"{")
+    if is_json:
         vocabulary = Backend.from_buffer(content).get_vocab()
         for role, usual in _USUAL_NAMES.items():
-            if token := next((token for token in usual if token in vocabulary), None):
-                config[role] = token
+            present = [token for token in usual if token in vocabulary]
+            if present:
+                config[role] = present[0]
         if "eos_token" not in config:
             raise ValueError("its EOS is unknown. Set eos_token in a tokenizer_config.json.")
     elif not sentencepiece_pieces(content):

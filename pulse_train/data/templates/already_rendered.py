@@ -26,9 +26,9 @@ def refuse_rendered(
 ) -> None:
     """Raise `BadRecord` if a prompt, a reply or a text is rendered."""
     if isinstance(record, Document):
-        if token := _opening_token(record.parts[0], tokenizer) or _end_token(
-            record.parts[-1], tokenizer, stop_ids
-        ):
+        first, last = record.parts[0], record.parts[-1]
+        token = _opening_token(first, tokenizer) or _end_token(last, tokenizer, stop_ids)
+        if token:
             raise _refusal(token, "--parse-special-tokens reads them as tokens")
         return
     for turn in record.turns:
@@ -39,7 +39,7 @@ def refuse_rendered(
             token = _opening_token(turn.text, tokenizer) or _other_familys_token(turn.text)
         elif turn.role is Role.ASSISTANT:
             block = split_think_block(turn.text)
-            text = block[1] if block else turn.text
+            text = block.text if block else turn.text
             token = _opening_token(text, tokenizer) or _end_token(text, tokenizer, stop_ids)
         else:
             continue
@@ -58,10 +58,13 @@ def _opening_token(text: str, tokenizer: Tokenizer) -> str | None:
     placeholders -= {pretrained.bos_token, pretrained.eos_token}
     tokens = [each for each in tokenizer.special_pattern.findall(text) if each not in placeholders]
     is_html = tokens == ["<s>", "</s>"] and not text.rstrip().endswith("</s>")
-    return first[0] if first[0] not in placeholders and len(tokens) > 1 and not is_html else None
+    if first[0] in placeholders or len(tokens) < 2 or is_html:
+        return None
+    return first[0]
 
 
 def _other_familys_token(text: str) -> str | None:
+    """The turn mark of another model family with which the text starts, if a second one follows."""
     first = _TURN_MARK.match(text, _ANY_BOS.match(text).end())  # type: ignore[union-attr]
     return first[0] if first and _TURN_MARK.search(text, first.end()) else None
 

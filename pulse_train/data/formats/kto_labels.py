@@ -7,7 +7,7 @@ from pulse_train.data.formats.conversation import (
     BadRecord,
     Content,
     Conversation,
-    Judged,
+    Preference,
     Role,
 )
 from pulse_train.data.formats.fields import as_bool, unused_hint
@@ -33,13 +33,16 @@ def check_kto_label(key: str, value: Any) -> None:
         raise BadRecord(REJECTED_LABEL, problem + unused_hint(key))
 
 
-def labelled(content: Content, key: str, value: Any) -> Judged:
+def labelled(content: Content, key: str, value: Any) -> Preference:
     """Apply the label to what the model says after the user's last turn."""
-    if (good := kto_label(key, value)) is None:
+    good = kto_label(key, value)
+    if good is None:
         raise BadRecord("bad_field", f'"{key}" must be true or false, not {value!r:.20}')
     if isinstance(content, Conversation):
         turns = content.turns
-        asked = max((n for n, turn in enumerate(turns) if turn.role is Role.USER), default=0)
-        for turn in turns[:asked]:
+        last_question = max(
+            (n for n, turn in enumerate(turns) if turn.role is Role.USER), default=0
+        )
+        for turn in turns[:last_question]:
             turn.trained = False
-    return Judged(content, None) if good else Judged(None, content)
+    return Preference(content, None) if good else Preference(None, content)

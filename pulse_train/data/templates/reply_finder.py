@@ -1,6 +1,10 @@
 """Finds the replies in the output of a chat template.
 
-A reply is the text from the end of the generation prompt to the end token.
+A reply is the text from the end of the generation prompt to the end token. So the messages before
+it are rendered with the generation prompt, and then again with the reply. Usually the second text
+continues the first. The rest of this module is for templates where it does not, mostly because they
+open, close or cut a `<think>` block. The model must be trained behind the very prompt that it gets
+at inference.
 """
 
 import copy
@@ -44,7 +48,7 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _Tools = list[dict[str, Any]] | None
 
 
-class Reply(NamedTuple):
+class ReplySpan(NamedTuple):
     """The reply is `text[start:stop]`, and its prompt is the text before that."""
 
     text: str
@@ -55,7 +59,7 @@ class Reply(NamedTuple):
 
 
 class ReplyFinder:
-    """A chat template with one set of arguments, and what the probes have learnt about it."""
+    """Finds replies under one chat template with one set of arguments."""
 
     def __init__(self, tokenizer: Tokenizer, renderer: Renderer, needs_tools: bool) -> None:
         self.renderer, self._tokenizer = renderer, tokenizer
@@ -67,9 +71,9 @@ class ReplyFinder:
         self.end_id = self._last_token(ending)
         self._fields = message_fields(renderer.jinja)
         switches = (name for name in _THINKING_SWITCHES if is_argument(name, renderer.jinja))
-        self._switch = next(switches, None)
+        self._thinking_switch = next(switches, None)
         question = [{"role": "user", "content": "Hello"}]
-        is_off = self._is_closed(renderer.render(question, self._tools, prompt=True))
+        is_off = self._closes_reasoning(renderer.render(question, self._tools, prompt=True))
         #: Whether the model reasons in `<think>` tags, even if its template has no field for that.
         self._thinks = THINK_END in renderer.jinja and not is_off
 
@@ -100,7 +104,9 @@ class ReplyFinder:
         if not earlier:
             return False
         prompt = self.renderer.render(earlier, tools, prompt=True)
-        return self._is_open(prompt) or self._switch_changes(prompt, earlier, tools, to=False)
+        return self._opens_reasoning(prompt) or self._switch_changes(
+            prompt, earlier, tools, to=False
+        )
 
     def stop_ids(self) -> list[int]:
         """The tokens that end a plain reply and a tool call."""
@@ -109,11 +115,12 @@ class ReplyFinder:
             with suppress(BadRecord):
                 messages = [{"role": "user", "content": "Hello"}, call_message("f")]
                 call = self.last_reply(messages, self._tools)
-                if (id := self._last_token(call.text[call.start : call.stop])) is not None:
+                id = self._last_token(call.text[call.start : call.stop])
+                if id is not None:
                     ids.append(id)
         return ids
 
-    def last_reply(self, messages: list[Message], tools: _Tools) -> Reply:
+    def last_reply(self, messages: list[Message], tools: _Tools) -> ReplySpan:
         """Render `messages`, of which the last is a reply."""
         behavior, message = self.behavior, messages[-1]
         if "tool_responses" in message:
@@ -121,24 +128,27 @@ class ReplyFinder:
             message = {key: value for key, value in message.items() if key != "tool_responses"}
         text, start, note = self._render_reply(messages[:-1], message, tools)
         if note == _NO_REASONING_NOTE:
-            text = self._with_prompts_tokens(text, start)
+            text = self._with_token_boundary(text, start)
         if self.end_id is None:
             # The model could not stop at the letters that end a reply here, so it learns EOS.
             reply = text[start:].removesuffix(behavior.reply_suffix)
             text = text[:start] + reply + self._tokenizer.marker(self._tokenizer.eos_id)
-            return Reply(text, start, len(text), note)
-        if behavior.end and (at := text.rfind(behavior.end, start)) >= 0:
-            return Reply(text, start, at + len(behavior.end), note)
+            return ReplySpan(text, start, len(text), note)
+        if behavior.end:
+            at = text.rfind(behavior.end, start)
+            if at >= 0:
+                return ReplySpan(text, start, at + len(behavior.end), note)
         text += behavior.tool_handover if "tool_calls" in message else behavior.user_handover
         # The usual end token is missing, as after a tool call that has its own end token.
         stop = len(text.rstrip() if behavior.reply_suffix.strip() else text)
-        return Reply(text, start, max(start, stop), note)
+        return ReplySpan(text, start, max(start, stop), note)
 
-    def find(self, chat: Chat, numbers: list[int], whole: str | None) -> Iterator[Reply]:
+    def find(self, chat: Chat, numbers: list[int], whole: str | None) -> Iterator[ReplySpan]:
         """Yield the replies with these indices. `whole` is the conversation's text, if known."""
         if len(numbers) > _FEW_REPLIES:
             whole = whole or self.last_reply(chat.messages, chat.tools).text
-            if found := self._find_in_whole(chat, max(numbers), whole):
+            found = self._find_in_whole(chat, max(numbers), whole)
+            if found:
                 return (found[number] for number in numbers)
         if len(numbers) > MAX_SEPARATE_REPLIES:
             raise BadRecord(
@@ -149,13 +159,13 @@ class ReplyFinder:
             )
         return (self.last_reply(chat.messages[: number + 1], chat.tools) for number in numbers)
 
-    def find_rewritten(self, chat: Chat, number: int, text: str) -> Reply:
+    def find_rewritten(self, chat: Chat, number: int, text: str) -> ReplySpan:
         """Find a reply in `text`, where the template has rewritten it as an earlier turn."""
         messages, end = [*chat.messages], self.behavior.end
         messages[number] = {"role": "assistant", "content": PROBE}
         before, _, after = self.renderer.render(messages, chat.tools).partition(PROBE)
         after = after.partition(end)[2] if end else after
-        return Reply(text, len(common_prefix(before, text)), len(text) - len(after))
+        return ReplySpan(text, len(common_prefix(before, text)), len(text) - len(after))
 
     def _render_reply(
         self, earlier: list[Message], message: Message, tools: _Tools
@@ -170,23 +180,25 @@ class ReplyFinder:
             if message.get("trained") and has_reasoning(message):
                 self._check_reasoning_is_unwanted(prompt, earlier, tools)
             message = without_reasoning(message)
-        elif self._is_open(prompt) and not has_reasoning(message):
+        elif self._opens_reasoning(prompt) and not has_reasoning(message):
             # An empty `<think>` block is no reasoning either.
             message = without_reasoning(message)
-        if parts := self._cut_reasoning(earlier, message, prompt):
+        parts = self._cut_reasoning(earlier, message, prompt)
+        if parts:
             reasoning, content = parts
             text = render([*earlier, message | {"content": content}], tools)
             rest = text[len(common_prefix(self._before_reply(earlier, tools), text)) :]
             return prompt + self.renderer.unescape(reasoning) + rest, len(prompt), _RESTORED_NOTE
         text = render([*earlier, message], tools)
         is_plain = "reasoning_content" not in message and THINK_END not in message["content"]
-        note = _NO_REASONING_NOTE if is_plain and self._is_open(prompt) else None
+        note = _NO_REASONING_NOTE if is_plain and self._opens_reasoning(prompt) else None
         if text.startswith(prompt):
             return text, len(prompt), note
         # The template writes this turn otherwise than its prompt. The model only sees the prompt.
         if text.startswith(prompt.rstrip()):
             return prompt + text[len(prompt.rstrip()) :].lstrip(), len(prompt), note
-        if is_plain and (closed := self._with_empty_reasoning(prompt, earlier, message, tools)):
+        closed = self._with_empty_reasoning(prompt, earlier, message, tools) if is_plain else None
+        if closed:
             return closed, len(prompt), _NO_REASONING_NOTE
         closing = f"\n{self._think_end}\n\n" if note else ""
         reply = closing + text[self._start_of_reply(earlier, tools, text) :]
@@ -196,7 +208,7 @@ class ReplyFinder:
         self, prompt: str, earlier: list[Message], message: Message, tools: _Tools
     ) -> bool:
         """Whether the prompt leaves no room for this reply's reasoning."""
-        if self._is_closed(prompt):
+        if self._closes_reasoning(prompt):
             return True
         if not (self.behavior.prompt_skips_reasoning and has_reasoning(message)):
             return False
@@ -208,7 +220,7 @@ class ReplyFinder:
         self, prompt: str, earlier: list[Message], tools: _Tools
     ) -> None:
         """Raise `BadRecord` if reasoning is off only by the template's default."""
-        switch, renderer = self._switch, self.renderer
+        switch, renderer = self._thinking_switch, self.renderer
         if switch is None or switch in renderer.arguments:
             return
         is_default = with_defaults("", {switch: False}) not in renderer.jinja
@@ -222,9 +234,9 @@ class ReplyFinder:
 
     def _switch_changes(self, prompt: str, earlier: list[Message], tools: _Tools, to: bool) -> bool:
         """Whether the prompt would be another if reasoning were switched on, or off."""
-        if self._switch is None:
+        if self._thinking_switch is None:
             return False
-        switched = self.renderer.with_arguments(**{self._switch: to})
+        switched = self.renderer.with_arguments(**{self._thinking_switch: to})
         return switched.render(earlier, tools, prompt=True) != prompt
 
     def _with_empty_reasoning(
@@ -234,14 +246,13 @@ class ReplyFinder:
         reasoned = dict(message)
         set_reasoning(reasoned, PROBE)
         with suppress(BadRecord):
-            before, found, after = self.renderer.render([*earlier, reasoned], tools).partition(
-                PROBE
-            )
+            text = self.renderer.render([*earlier, reasoned], tools)
+            before, found, after = text.partition(PROBE)
             if found and before.rstrip() == prompt.rstrip():
                 return prompt + after
         return None
 
-    def _with_prompts_tokens(self, text: str, start: int) -> str:
+    def _with_token_boundary(self, text: str, start: int) -> str:
         """Keep the prompt's last line break from merging with the reply's first.
 
         As one token, the two would be the prompt that turns reasoning off. The model would then
@@ -255,17 +266,18 @@ class ReplyFinder:
             return text
         return text[:start] + self._tokenizer.boundary + text[start:]
 
-    def _is_open(self, prompt: str) -> bool:
+    def _opens_reasoning(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self._think)
 
-    def _is_closed(self, prompt: str) -> bool:
+    def _closes_reasoning(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self._think_end)
 
     def _start_of_reply(self, earlier: list[Message], tools: _Tools, text: str) -> int:
+        """Where the reply to `earlier` starts in `text`, judged without the generation prompt."""
         before = self._before_reply(earlier, tools).removesuffix(self.behavior.reply_prefix)
         return len(common_prefix(before, text))
 
-    def _find_in_whole(self, chat: Chat, last: int, whole: str) -> dict[int, Reply] | None:
+    def _find_in_whole(self, chat: Chat, last: int, whole: str) -> dict[int, ReplySpan] | None:
         """Find all replies up to `last` in linear time. Return None if earlier turns are rewritten.
 
         Each reply is rendered after only the conversation's opening and the previous reply. What
@@ -273,22 +285,26 @@ class ReplyFinder:
         """
         messages = chat.messages[: last + 1]
         numbers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        opening, found, cursor = messages[: numbers[0]], {}, 0
+        opening = messages[: numbers[0]]
+        found = {}
+        cursor = 0
         for previous, number in zip([None, *numbers], numbers, strict=False):
             try:
                 if previous is None:
-                    known, own = "", self.last_reply(messages[: number + 1], chat.tools)
+                    known = ""
+                    own = self.last_reply(messages[: number + 1], chat.tools)
                 else:
                     before = self.last_reply([*opening, messages[previous]], chat.tools)
                     known = before.text[: before.stop]
                     own = self.last_reply(opening + messages[previous : number + 1], chat.tools)
             except BadRecord:
                 return None
-            added, shift = own.text[len(known) : own.stop], cursor - len(known)
+            added = own.text[len(known) : own.stop]
+            shift = cursor - len(known)
             if not (own.text.startswith(known, 0, own.start) and whole.startswith(added, cursor)):
                 return None
             cursor += len(added)
-            found[number] = Reply(whole, own.start + shift, cursor, own.note)
+            found[number] = ReplySpan(whole, own.start + shift, cursor, own.note)
         return found
 
     def _cut_reasoning(
@@ -299,15 +315,17 @@ class ReplyFinder:
         DeepSeek-R1's template cuts it from every reply, and SmolLM3's has no field for it,
         although both models must write it.
         """
-        if self.behavior.reasoning or self._is_closed(prompt):
+        if self.behavior.reasoning or self._closes_reasoning(prompt):
             return None
-        opened = self._is_open(prompt)
+        opened = self._opens_reasoning(prompt)
         reasoning, closed, rest = message["content"].rpartition(THINK_END)
         if closed and not self.behavior.inline_reasoning and THINK_END in self.renderer.jinja:
             if opened:
                 reasoning = reasoning.lstrip().removeprefix(THINK)
                 reasoning = reasoning.removeprefix(prompt[len(prompt.rstrip()) :])
-            return reasoning + closed + rest.removesuffix(rest.lstrip()), rest.lstrip()
+            answer = rest.lstrip()
+            white_space = rest.removesuffix(answer)
+            return reasoning + closed + white_space, answer
         if closed or "reasoning_content" not in message:
             return None
         is_asked = earlier[0]["role"] == "system" and THINK in earlier[0]["content"]
@@ -322,7 +340,7 @@ class ReplyFinder:
         return self.renderer.render([*earlier, probe], tools).partition(PROBE)[0]
 
     def _last_token(self, text: str) -> int | None:
-        # An end token need not be marked as special, but it is an added token.
+        """The id of the text's last token if that is an added token, as every end token is."""
         last = self._tokenizer.encode([text])[0][-1:].tolist()
         is_added = last and last[0] in self._tokenizer.pretrained.added_tokens_decoder
         return last[0] if is_added else None

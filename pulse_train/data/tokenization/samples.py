@@ -1,4 +1,4 @@
-"""From the content of records to their samples, with the weights and the sides that they have."""
+"""Encodes the content of records into samples, and applies their weights and preference sides."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +12,8 @@ from pulse_train.data.formats.conversation import (
     BadRecord,
     Content,
     Conversation,
-    Judged,
     Notes,
+    Preference,
 )
 from pulse_train.data.formats.loss_switches import LARGEST_WEIGHT
 from pulse_train.data.templates.base import (
@@ -29,34 +29,50 @@ Samples = list[EncodedSample]
 
 
 def encode_records(
-    template: Template, records: Sequence[Content | Judged], notes: Notes
+    template: Template, records: Sequence[Content | Preference], notes: Notes
 ) -> list[Samples | BadRecord]:
     """Return the samples of each record that have labels. A pair's chosen ones come first."""
-    sides = [list(filter(None, r)) if isinstance(r, Judged) else [r] for r in records]
-    contents = [content for each in sides for content in each]
+    sides_of_records = [_sides(record) for record in records]
+    contents = [content for sides in sides_of_records for content in sides]
     for content in contents:
         if type(content) is Conversation:
-            for turn in content.turns:
-                has_calls = turn.native and turn.native.fields.get("function_calls")
-                if (not turn.text or turn.text.isspace()) and not has_calls:
-                    notes["empty replies, trained as such" if turn.trained else "empty turns"] += 1
-    encoded = zip(contents, template.encode(contents, notes), strict=True)
+            _count_empty_turns(content, notes)
+    # All contents are tokenized in one call, and then handed back to their records.
+    encoded = iter(template.encode(contents, notes))
     results: list[Samples | BadRecord] = []
-    for record, own in zip(records, map(len, sides), strict=True):
-        taken = list(islice(encoded, own))
+    for record, sides in zip(records, sides_of_records, strict=True):
+        own = list(zip(sides, islice(encoded, len(sides)), strict=True))
         try:
-            found = [_finished(template, content, samples) for content, samples in taken]
-            samples = _judged(record, found, notes) if isinstance(record, Judged) else found[0]
-            results.append(_scaled(samples, taken[0][0].weight))
+            found = [_with_labels(template, content, samples) for content, samples in own]
+            if isinstance(record, Preference):
+                samples = _join_sides(record, found, notes)
+            else:
+                samples = found[0]
+            results.append(_scaled(samples, sides[0].weight))
         except BadRecord as error:
             results.append(error)
     return results
 
 
-def _finished(template: Template, content: Content, samples: Samples | BadRecord) -> Samples:
+def _sides(record: Content | Preference) -> list[Content]:
+    if isinstance(record, Preference):
+        return [side for side in record if side is not None]
+    return [record]
+
+
+def _count_empty_turns(conversation: Conversation, notes: Notes) -> None:
+    for turn in conversation.turns:
+        has_calls = turn.native and turn.native.fields.get("function_calls")
+        if (not turn.text or turn.text.isspace()) and not has_calls:
+            notes["empty replies, trained as such" if turn.trained else "empty turns"] += 1
+
+
+def _with_labels(template: Template, content: Content, samples: Samples | BadRecord) -> Samples:
+    """Keep the samples that have a label, and give them the weights of their turns."""
     if isinstance(samples, BadRecord):
         raise samples
-    if not (kept := [sample for sample in samples if _has_label(sample)]):
+    kept = [sample for sample in samples if _has_label(sample)]
+    if not kept:
         raise BadRecord(NO_LABELS, "the record has nothing to train on")
     if type(content) is Conversation and any(t.trained and t.weight != 1 for t in content.turns):
         return _weighted(template, content, kept)
@@ -81,9 +97,10 @@ def _has_label(sample: EncodedSample) -> bool:
 
 
 def _weighted(template: Template, conversation: Conversation, samples: Samples) -> Samples:
-    """A weight belongs to the labels that vanish when its turns are not trained.
+    """Give each label the weight of its turn.
 
-    That holds under any template, so no template needs to know about weights.
+    A turn's labels are those that vanish when the conversation is encoded again with that turn not
+    trained. That holds under any template, so no template needs to know about weights.
     """
     turns = conversation.turns
     if any(b.same_message and b.trained and a.weight != b.weight for a, b in pairwise(turns)):
@@ -109,7 +126,8 @@ def _labels(sample: EncodedSample) -> np.ndarray:
     return np.frombuffer(sample.flags, np.uint8) & TRAINED != 0
 
 
-def _judged(record: Judged, sides: list[Samples], notes: Notes) -> Samples:
+def _join_sides(record: Preference, sides: list[Samples], notes: Notes) -> Samples:
+    """Return the samples of both sides, with the `REJECTED` flag on those of the rejected one."""
     if any(sample.weights is not None for side in sides for sample in side):
         raise BadRecord(
             "bad_field",
@@ -118,9 +136,17 @@ def _judged(record: Judged, sides: list[Samples], notes: Notes) -> Samples:
         )
     if len(sides) == 1:
         notes["replies labelled as good" if record.chosen else "replies labelled as bad"] += 1
-    elif len({tuple((s.ids.tobytes(), bytes(s.flags)) for s in side) for side in sides}) == 1:
+    elif _as_bytes(sides[0]) == _as_bytes(sides[1]):
         raise BadRecord(IDENTICAL_PAIR, "the chosen and the rejected reply have the same tokens")
     if record.rejected:
-        marked = (bytes([s.flags[0] | REJECTED]) + s.flags[1:] for s in sides[-1])
-        sides[-1] = [s._replace(flags=flags) for s, flags in zip(sides[-1], marked, strict=True)]
+        sides[-1] = [_marked_rejected(sample) for sample in sides[-1]]
     return [sample for side in sides for sample in side]
+
+
+def _as_bytes(samples: Samples) -> list[tuple[bytes, bytes]]:
+    return [(sample.ids.tobytes(), bytes(sample.flags)) for sample in samples]
+
+
+def _marked_rejected(sample: EncodedSample) -> EncodedSample:
+    first_flag = bytes([sample.flags[0] | REJECTED])
+    return sample._replace(flags=first_flag + sample.flags[1:])
