@@ -47,7 +47,14 @@ class PrecisionOptions(Options):
 
     @property
     def precision(self) -> str:
-        return "bf16" if self.bf16 else "fp16" if self.fp16 else "fp32"
+        return self.precision_or("fp32")
+
+    def precision_or(self, default: str) -> str:
+        """The precision that a flag asks for, or `default` if none does."""
+        for name in ("fp32", "bf16", "fp16"):
+            if getattr(self, name):
+                return name
+        return default
 
 
 @dataclass(kw_only=True)

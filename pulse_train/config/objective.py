@@ -71,10 +71,12 @@ class ObjectiveOptions(ObjectiveChoice):
             raise UserError("--desirable-weight and --undesirable-weight are both 0. Raise one.")
 
     def refuse_loss_settings(self) -> None:
-        if name := next(iter(self.loss_settings()), None):
+        """With a loss function of the user's own, refuse the flags that it would ignore."""
+        given = list(self.loss_settings())
+        if given:
             raise UserError(
-                f"{flag(name)} shapes the objective's own loss, which the loss function replaces. "
-                "Leave it out, and use the number in the function."
+                f"{flag(given[0])} shapes the objective's own loss, which the loss function "
+                "replaces. Leave it out, and use the number in the function."
             )
 
     def loss_settings(self) -> dict[str, Any]:

@@ -87,7 +87,8 @@ def read_user_config(path: str | None) -> dict[str, Any]:
     if "bfloat16" in content:
         content["bf16"] = content.pop("bfloat16")
     for key, allowed in _LIMITED.items():
-        if (value := lookup(content, key)) is not None and value not in allowed:
+        value = lookup(content, key)
+        if value is not None and value not in allowed:
             fix = f"Use {' or '.join(map(repr, allowed[:3]))}." if allowed else "Leave it out."
             raise UserError(f"{path}: pulse-train cannot honour {key} = {value!r}. {fix}")
     return content
@@ -100,41 +101,49 @@ def adopt(
 
     `default_lr` is the peak rate if neither of them has one.
     """
-    path = config.deepspeed_config
-    sources: dict[str, str] = {}
-
-    def take(key: str, name: str, value: Any) -> None:
-        nonlocal config
-        setting = f"{key} = {lookup(content, key)!r} in {path}"
-        given = explicit(config).get(name, value)
-        if given != value:
-            rival = sources.get(name, flag(name) if given is True else f"{flag(name)} {given}")
-            raise UserError(f'{setting} contradicts {rival}. Change one, or make the key "auto".')
-        try:
-            config = amended(config, **{name: value})
-        except UserError as error:
-            raise UserError(f"{setting}: {error}") from None
-        sources.setdefault(name, setting)
-
+    flags = _Flags(config, content)
     scheduler = lookup(content, "scheduler.type")
-    unused = ["optimizer.params.lr"] if scheduler and _sets_the_peak(content) else []
     for key, name in _FLAGS.items():
-        if (value := lookup(content, key)) not in (None, "auto") and key not in unused:
-            take(key, name, value)
-    if config.lr is None:
+        value = lookup(content, key)
+        is_overridden = key == "optimizer.params.lr" and _scheduler_sets_the_peak(content)
+        if value not in (None, "auto") and not is_overridden:
+            flags.set(name, value, key)
+    if flags.config.lr is None:
         parameters = lookup(content, "scheduler.params")
         has_peak = isinstance(parameters, dict) and "warmup_max_lr" in parameters
         if scheduler == "WarmupDecayLR" and not has_peak:
             default_lr = 0.001  # DeepSpeed's default.
-        config = amended(config, lr=default_lr)
-    for implied in _derived(config, content, data_ranks):
-        take(*implied)
+        flags.config = amended(flags.config, lr=default_lr)
+    _set_derived_flags(flags, content, data_ranks)
     if scheduler:
-        _check_scheduler(content, path)
-        for name, value in _scheduler_defaults(config, content):
-            if name not in explicit(config):
-                take("scheduler.type", name, value)
-    return config
+        _check_scheduler(content, config.deepspeed_config)
+        for name, value in _scheduler_defaults(flags.config, content):
+            if name not in explicit(flags.config):
+                flags.set(name, value, "scheduler.type")
+    return flags.config
+
+
+class _Flags:
+    """A config that takes on values from DeepSpeed's keys, and remembers which key set which."""
+
+    def __init__(self, config: TrainConfig, content: dict[str, Any]) -> None:
+        self.config = config
+        self._content = content
+        self._origins: dict[str, str] = {}
+
+    def set(self, name: str, value: Any, key: str) -> None:
+        """Set the option `name` because of `key`. Refuse if it already has another value."""
+        origin = f"{key} = {lookup(self._content, key)!r} in {self.config.deepspeed_config}"
+        given = explicit(self.config).get(name, value)
+        if given != value:
+            as_flag = flag(name) if given is True else f"{flag(name)} {given}"
+            rival = self._origins.get(name, as_flag)
+            raise UserError(f'{origin} contradicts {rival}. Change one, or make the key "auto".')
+        try:
+            self.config = amended(self.config, **{name: value})
+        except UserError as error:
+            raise UserError(f"{origin}: {error}") from None
+        self._origins.setdefault(name, origin)
 
 
 def lookup(content: Any, key: str) -> Any:
@@ -144,28 +153,47 @@ def lookup(content: Any, key: str) -> Any:
     return content
 
 
-def _derived(
-    config: TrainConfig, content: dict[str, Any], data_ranks: int
-) -> Iterator[tuple[str, str, Any]]:
-    if isinstance(steps := lookup(content, key := "gradient_accumulation_steps"), int):
-        yield key, "global_batch_size", steps * config.micro_batch_size * data_ranks
-    if isinstance(betas := lookup(content, key := "optimizer.params.betas"), list):
-        yield from zip([key] * 2, ["adam_beta1", "adam_beta2"], betas, strict=False)
+def _set_derived_flags(flags: _Flags, content: dict[str, Any], data_ranks: int) -> None:
+    """Set the flags that follow from a key, but do not simply take its value."""
+    key = "gradient_accumulation_steps"
+    steps = lookup(content, key)
+    if isinstance(steps, int):
+        flags.set("global_batch_size", steps * flags.config.micro_batch_size * data_ranks, key)
+
+    key = "optimizer.params.betas"
+    betas = lookup(content, key)
+    if isinstance(betas, list):
+        for name, beta in zip(["adam_beta1", "adam_beta2"], betas, strict=False):
+            flags.set(name, beta, key)
+
     for name in ("offload_optimizer", "offload_param"):
-        if device := lookup(content, key := f"zero_optimization.{name}.device"):
-            yield key, name, device == "cpu"
-    if lookup(content, key := "zero_optimization.cpu_offload"):
-        yield key, "offload_optimizer", True
-    if kind := lookup(content, key := "scheduler.type"):
-        yield key, "lr_decay_style", _SCHEDULERS[kind]
-        if "lr_warmup_style" not in explicit(config):
-            yield key, "lr_warmup_style", "log"  # DeepSpeed's default.
+        key = f"zero_optimization.{name}.device"
+        device = lookup(content, key)
+        if device:
+            flags.set(name, device == "cpu", key)
+    key = "zero_optimization.cpu_offload"
+    if lookup(content, key):
+        flags.set("offload_optimizer", True, key)
+
+    key = "scheduler.type"
+    scheduler = lookup(content, key)
+    if scheduler:
+        flags.set("lr_decay_style", _SCHEDULERS[scheduler], key)
+        if "lr_warmup_style" not in explicit(flags.config):
+            flags.set("lr_warmup_style", "log", key)  # DeepSpeed's default.
     for ratio, name in _RATIOS.items():
-        if isinstance(value := lookup(content, key := f"scheduler.params.{ratio}"), int | float):
-            yield key, name, value * config.peak_lr
+        key = f"scheduler.params.{ratio}"
+        share = lookup(content, key)
+        if isinstance(share, int | float):
+            flags.set(name, _share_of_lr(flags.config, share), key)
 
 
-def _sets_the_peak(content: dict[str, Any]) -> bool:
+def _share_of_lr(config: TrainConfig, share: float) -> float:
+    assert config.lr is not None
+    return share * config.lr
+
+
+def _scheduler_sets_the_peak(content: dict[str, Any]) -> bool:
     """Whether DeepSpeed would take the peak rate from the scheduler, and not from the optimizer."""
     kind = lookup(content, "scheduler.type")
     peak = lookup(content, "scheduler.params.warmup_max_lr")
@@ -182,7 +210,7 @@ def _scheduler_defaults(config: TrainConfig, content: dict[str, Any]) -> Iterato
         # The decay ends at the rate where the warm-up began.
         yield "min_lr", config.lr_warmup_init
     if kind == "WarmupCosineLR" and "cos_min_ratio" not in given:
-        yield "min_lr", 0.0001 * config.peak_lr
+        yield "min_lr", _share_of_lr(config, 0.0001)
 
 
 def _check_scheduler(content: dict[str, Any], path: str | None) -> None:

@@ -62,12 +62,7 @@ def parse(
         raise UserError(f"Name the file without --config: `{program} {shlex.quote(path)}`.")
     problems = [_stray(word, program, "model" in fields) for word in stray]
     entries = [] if path is None else _read_our_file(path)
-    if run := next((str(each.value) for each in entries if each.name == "save" and each.value), ""):
-        remedy = f"For the model that it trains, give `--model {shlex.quote(run)}`"
-        if kind is ChatConfig:
-            raise UserError(f"{path} is the config of a run. {remedy} in its place.")
-        if kind is EvalConfig and "model" not in flags and Path(run).expanduser().exists():
-            note(f"NOTE: This scores the model that {path} starts from. {remedy} too.")
+    _check_config_of_a_run(kind, path, entries, flags, note)
     keys, other_keys = _own_keys(kind, entries, shares_file_with, problems)
     for name, value in flags.items():
         try:
@@ -80,31 +75,59 @@ def parse(
     read_foreign = partial(ForeignEntries, kind, shares_file_with, [*other_keys, *other_flags])
     foreign = read_foreign(context)
     for entry, values in foreign.translated():
-        if clashes := add(keys if entry.place else flags, values):
+        clashes = add(keys if entry.place else flags, values)
+        if clashes:
             problems.append(f"{entry.label}: {flag(clashes[0])} is set twice. Keep one.")
     if foreign.counts_samples:
         foreign = read_foreign(context, measure(with_defaults(keys | flags, foreign.defaults())))
-    if problems := problems + foreign.problems(program):
+    problems += foreign.problems(program)
+    if problems:
         heading = f"{len(problems)} things must change:" if len(problems) > 1 else ""
         raise UserError("\n  ".join([heading, *problems]).strip())
 
+    # A flag also overrides the keys that it rules out, as --epochs does train_iters.
     groups = {rules_of(fields[name]).one_of for name in flags if flags[name] is not False} - {None}
     values = {k: v for k, v in keys.items() if rules_of(fields[k]).one_of not in groups} | flags
     values = with_defaults(values, [assumed, *foreign.defaults()])
-    for name, field in fields.items():
-        if field.default is REQUIRED and field.default_factory is REQUIRED and name not in values:
-            rules = rules_of(field)
-            missing = rules.metavar if rules.positional else flag(name)
-            raise UserError(f"{missing} is required: {rules.help}.")
+    _check_required(kind, values)
     config = kind(**values)
-    if notes := foreign.notes(values):
+    notes = foreign.notes(values)
+    if notes:
         note("\n  ".join(["NOTE: on the settings of other tools:", *notes]))
     return config
 
 
+def _check_config_of_a_run(
+    kind: type[Options],
+    path: str | None,
+    entries: list[Entry],
+    flags: Mapping[str, Any],
+    note: Callable[[str], None],
+) -> None:
+    """A run's config names the model that it starts from, which `chat` and `eval` rarely mean."""
+    runs = [str(entry.value) for entry in entries if entry.name == "save" and entry.value]
+    if not runs:
+        return
+    remedy = f"For the model that it trains, give `--model {shlex.quote(runs[0])}`"
+    if kind is ChatConfig:
+        raise UserError(f"{path} is the config of a run. {remedy} in its place.")
+    if kind is EvalConfig and "model" not in flags and Path(runs[0]).expanduser().exists():
+        note(f"NOTE: This scores the model that {path} starts from. {remedy} too.")
+
+
+def _check_required(kind: type[Options], values: Mapping[str, Any]) -> None:
+    for field in dataclasses.fields(kind):
+        is_required = field.default is REQUIRED and field.default_factory is REQUIRED
+        if is_required and field.name not in values:
+            rules = rules_of(field)
+            missing = rules.metavar if rules.positional else flag(field.name)
+            raise UserError(f"{missing} is required: {rules.help}.")
+
+
 def _read_our_file(path: str) -> list[Entry]:
     entries = read_entries(path)
-    if tool := tool_of({entry.name for entry in entries}):
+    tool = tool_of({entry.name for entry in entries})
+    if tool:
         raise UserError(
             f"{path} is a config of {tool.name}. Run `pulse-train convert-config "
             f"{shlex.quote(path)} --output converted.yaml`, and give `--config converted.yaml`."
@@ -140,7 +163,8 @@ def _own_keys(
         if entry.name in ignored or entry.name in _RETIRED_KEYS:
             continue
         field, negated = accepted.get(entry.name, (None, False))
-        if (name := field.name if field else entry.name) in seen:
+        name = field.name if field else entry.name
+        if name in seen:
             problems.append(f"{entry.label} is set twice. Keep one.")
         elif field is None or is_shared(name, entry.value):
             others.append(entry)

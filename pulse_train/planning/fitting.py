@@ -24,6 +24,8 @@ _SHORTEST = 256
 
 
 class Fit(NamedTuple):
+    """A job that fits the machine, and the options that make it fit."""
+
     job: Job
     #: Options for `train`, each group with its reason.
     choices: list[tuple[str, dict[str, Any]]]
@@ -48,8 +50,7 @@ def fit_to(
     precision = list(_precision_choice(config, machine))
     if precision:
         config = amended(config, bf16=True)
-    chosen = config.fp32 or config.bf16 or config.fp16 or not machine.bf16
-    settings = {"dtype": DTYPES[config.precision if chosen else "bf16"]}
+    dtype = DTYPES[config.precision_or("bf16" if machine.bf16 else "fp32")]
     methods = [
         (extra, resolve_model(amended(config, **extra), source.folders) if extra else source)
         for extra in _methods(config, source, machine)
@@ -58,20 +59,22 @@ def fit_to(
         batch = given.get("global_batch_size", max(round(step / shorter), 1))
         sized = amended(config, seq_length=shorter, global_batch_size=batch)
         for extra, adapted in methods:
-            model = adapted.model_config(hidden_dropout=config.hidden_dropout, **settings)
+            model = adapted.model_config(hidden_dropout=config.hidden_dropout, dtype=dtype)
             job = Job.of(sized, model, machine.device)
             for used in _clusters(cluster, batch):
                 everything = estimates(job, used)
-                for best in ranked(everything, used)[:1]:
+                fitting = ranked(everything, used)
+                if fitting:
+                    best = fitting[0]
                     memory = _memory(best, used)
                     layout = _layout_choice(used, best, memory)
                     choices = [*precision, *_method_choice(extra), layout]
                     return Fit(job, choices, shorter < length, memory)
+    even_with_lora = ", even with LoRA" if model.lora else ""
     raise UserError(
         f"The model does not fit: {_memory(leanest(everything, cluster), cluster)}"
-        f"{', even with LoRA' * bool(model.lora)}. Take a smaller model, or write the config for "
-        "another machine with --gpus and --gpu-memory. `pulse-train plan` lists layouts that "
-        "offload."
+        f"{even_with_lora}. Take a smaller model, or write the config for another machine with "
+        "--gpus and --gpu-memory. `pulse-train plan` lists layouts that offload."
     )
 
 
@@ -88,18 +91,25 @@ def _methods(config: TrainConfig, source: ModelSource, machine: Machine) -> list
     """The further options of each method that may be tried, from the best to the leanest."""
     if source.folder is None:
         return [{}]  # An adapter needs trained weights.
-    lora = {} if source.lora else {"lora_rank": _LORA_RANK}
+    lora: dict[str, Any] = {} if source.lora else {"lora_rank": _LORA_RANK}
     of_lora = ("lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save")
     asked = source.quantization or any(getattr(config, name) for name in of_lora)
     methods = [{}, lora] if lora and not asked else [lora]
-    quantizes = machine.device == "cuda" and not (config.quantize or source.quantization)
-    return methods + [lora | {"quantize": "nf4"}] * quantizes
+    if machine.device == "cuda" and not (config.quantize or source.quantization):
+        methods.append(lora | {"quantize": "nf4"})
+    return methods
 
 
 def _lengths(length: int, halve: bool) -> Iterator[int]:
     yield length
     while halve and length > _SHORTEST:
-        yield (length := 1 << (length - 1).bit_length() - 1)
+        length = _previous_power_of_two(length)
+        yield length
+
+
+def _previous_power_of_two(number: int) -> int:
+    """The largest power of two that is below `number`."""
+    return 2 ** ((number - 1).bit_length() - 1)
 
 
 def _precision_choice(
@@ -133,10 +143,13 @@ def _layout_choice(cluster: PlanConfig, best: Estimate, memory: str) -> tuple[st
     values = {k: v for k, v in candidate.options().items() if k.endswith("parallel_size") and v > 1}
     reason = f"The layout, for {memory}."
     if cluster.device == "cuda":
-        reason += " `train` chooses the ZeRO stage, the micro-batch size and recomputation."
+        reason += (
+            " `train` chooses the ZeRO stage, the micro-batch size and activation checkpointing."
+        )
     else:
         values |= dict.fromkeys(candidate.switches(), True)
-        values |= {"zero_stage": candidate.layout.zero} if candidate.layout.zero > 1 else {}
+        if candidate.layout.zero > 1:
+            values["zero_stage"] = candidate.layout.zero
     if cluster.gpus <= cluster.gpus_per_node:
         return reason, {"nproc": cluster.gpus} | values
     reason += f" Start {cluster.gpus} processes, with srun or a hostfile."

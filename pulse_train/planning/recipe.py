@@ -31,13 +31,17 @@ from pulse_train.weights.model_source import ModelSource, resolve_model
 
 #: The first records of a source that are looked at, to tell whether some can be held out.
 _GLANCE = 200
-#: The largest step, in examples, and the most records that are held out for validation.
-_LARGEST_STEP, _MOST_HELD_OUT = 128, 500
+#: The largest step, in examples.
+_LARGEST_STEP = 128
+#: The most records that are held out for validation.
+_MOST_HELD_OUT = 500
 #: For each option, its group of options that rule each other out, if it has one.
 _GROUPS = {field.name: field.metadata["option"].one_of for field in fields(TrainConfig)}
 
 
 class Setting(NamedTuple):
+    """Options that `init` has chosen, and the comment that it writes above them."""
+
     reason: str
     values: dict[str, Any]
 
@@ -128,7 +132,7 @@ def _length(recipe: Recipe, source: ModelSource, whole: Corpus, step: float, tok
     """The sequence length for steps of `step` tokens, in a run of `tokens`."""
     if is_running_text(whole):
         length = min(covering_length(whole, 0.99), DEFAULT_SEQ_LENGTH)
-        length = min(length, max(1 << int(math.log2(max(tokens / FEW_STEPS / 2, 1))), 64))
+        length = min(length, max(_power_of_two_within(tokens / FEW_STEPS / 2), 64))
     else:
         length, most = covering_length(whole, 1), covering_length(whole, 0.99)
         # A few very long samples would cost memory, and in little data they would cost steps.
@@ -136,36 +140,44 @@ def _length(recipe: Recipe, source: ModelSource, whole: Corpus, step: float, tok
         if tokens / length < 1.5 * FEW_STEPS and not recipe.config.judgements:
             length = covering_length(whole, 0.9)
     # Longer sequences pack more tightly, and are computed faster.
-    roomy = min(1 << int(math.log2(max(step, 1))), DEFAULT_SEQ_LENGTH)
+    roomy = min(_power_of_two_within(step), DEFAULT_SEQ_LENGTH)
     return min(max(length, roomy), source.spec.max_length)
+
+
+def _power_of_two_within(limit: float) -> int:
+    """The largest power of two that is at most `limit`, or 1."""
+    return 2 ** int(math.log2(max(limit, 1)))
 
 
 def _choose_from(fit: Fit, recipe: Recipe, whole: Corpus) -> None:
     length, batch = fit.job.seq_length, fit.job.global_batch_size
     lengths = whole_lengths(whole)
     reason = "Samples are packed into sequences of this many tokens. "
-    if longer := int((lengths > length + 1).sum()):
+    longer = int((lengths > length + 1).sum())
+    if longer:
         fate = "are set aside" if isinstance(whole, PreferenceCorpus) else "are longer"
         reason += f"{longer / len(lengths):.1%} of them {fate}, with up to {lengths.max():,}."
         if lengths.max() > fit.job.model.spec.max_length == length:
             reason += " This is the model's limit; rope_scaling: yarn extends it."
     else:
         reason += f"The longest has {lengths.max():,}."
-    recipe.choose(reason + " More would not fit in memory." * fit.shortened, seq_length=length)
+    if fit.shortened:
+        reason += " More would not fit in memory."
+    recipe.choose(reason, seq_length=length)
     size = max(round(batch * length / whole.room.mean()), 1)
-    recipe.choose(
-        f"Packed sequences in a step: about {size:,} example{'s' * (size > 1)}.",
-        global_batch_size=batch,
-    )
+    examples = f"{size:,} examples" if size > 1 else "1 example"
+    recipe.choose(f"Packed sequences in a step: about {examples}.", global_batch_size=batch)
     for reason, values in fit.choices:
         recipe.choose(reason, **values)
 
 
 def _choose_schedule(recipe: Recipe, fit: Fit, steps: int) -> None:
     config, model = recipe.config, fit.job.model
+    method = "LoRA" if model.lora else "all weights"
+    objective = ", on preferences" if config.judgements else ""
     recipe.choose(
-        f"The usual peak rate for {'LoRA' if model.lora else 'all weights'} of a model this wide"
-        f"{', on preferences' * bool(config.judgements)}. Halve it if the loss jumps.",
+        f"The usual peak rate for {method} of a model this wide{objective}. "
+        "Halve it if the loss jumps.",
         lr=usual_rate(config, model.spec.hidden_size, model.lora),
     )
     recipe.choose(
@@ -192,7 +204,8 @@ def _validates(config: TrainConfig) -> bool:
 def _facts(
     config: TrainConfig, whole: Corpus, sample: DataSample, steps: int, fit: Fit
 ) -> list[str]:
-    lengths, about = whole_lengths(whole), "about " * (sample.scale > 1)
+    lengths = whole_lengths(whole)
+    about = "about " if sample.scale > 1 else ""
     return [
         f"model: {fit.job.model.spec.model_type}; {parameter_count(fit.job.model)}",
         f"data: {about}{round(len(lengths) * sample.scale):,} samples for {config.objective}; "

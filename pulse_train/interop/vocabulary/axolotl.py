@@ -48,6 +48,13 @@ _USUAL |= {"chat_template": "tokenizer_default"}
 _UNSET = "unset"
 _NO_BF16 = Meaning(defaults={"fp32": True})
 _PLUGINS_FOR_SPEED = ("liger", "cut_cross_entropy", "kernels", "expert_parallel")
+#: What a DeepSpeed config offloads if its name says "offload", by the ZeRO stage in that name.
+_OFFLOADS_BY_STAGE = {
+    "0": ["offload_optimizer"],
+    "1": [],
+    "2": ["offload_optimizer"],
+    "3": ["offload_optimizer", "offload_param"],
+}
 
 
 def _datasets(settings: Settings, name: str) -> Meaning:
@@ -58,7 +65,8 @@ def _datasets(settings: Settings, name: str) -> Meaning:
         sets.add_entry(entry)
         # A type of the user's own names its columns one level down.
         own_type = isinstance(entry.get("type"), dict)
-        for keys in (entry, *[entry.section("type") for _ in range(own_type)]):
+        with_columns = [entry, entry.section("type")] if own_type else [entry]
+        for keys in with_columns:
             sets.rename("field", {ours: keys.text(key) for key, ours in _COLUMNS.items()})
         mapped = entry.section("message_property_mappings")
         sets.rename("field", {ours: mapped.text(ours) for ours in ("role", "content")})
@@ -74,7 +82,8 @@ def _datasets(settings: Settings, name: str) -> Meaning:
         if kind == "completion":
             sets.remarks.append(trl.DIALOGUE_FIRST)
         unread = [key for key in entry.values if key not in _READ and entry.get(key)]
-        if unread := [key for key in unread if entry.get(key) != _USUAL.get(key)]:
+        unread = [key for key in unread if entry.get(key) != _USUAL.get(key)]
+        if unread:
             sets.lose(f"Of {entry.text('path')}, this is not applied: {', '.join(unread)}.")
     return sets.meaning("valid_data_path" if name == "test_datasets" else "data_path")
 
@@ -129,7 +138,8 @@ def _template_file(settings: Settings, name: str) -> Meaning:
 
 
 def _special_tokens(settings: Settings, name: str) -> Meaning:
-    if others := sorted(set(settings.section(name).values) - {"pad_token"}):
+    others = sorted(set(settings.section(name).values) - {"pad_token"})
+    if others:
         return refused(
             f"The tokenizer keeps its own {', '.join(others)}. A reply ends with the token that "
             "the chat template gives it. For new tokens, save a tokenizer and give --tokenizer."
@@ -152,7 +162,8 @@ def _rope(settings: Settings, name: str) -> Meaning:
     scaling = settings.section(name)
     values = {"rope_scaling": scaling.get("rope_type", "type")}
     values["rope_scaling_factor"] = scaling.get("factor")
-    if others := sorted(set(scaling.values) - {"rope_type", "type", "factor"}):
+    others = sorted(set(scaling.values) - {"rope_type", "type", "factor"})
+    if others:
         return differs(f"This is not applied: {', '.join(others)}.", **values)
     return means(**values)
 
@@ -163,7 +174,8 @@ def _model_overrides(settings: Settings, name: str) -> Meaning:
     values = {**rope.values}
     if changes.get("rope_theta"):
         values["rotary_base"] = changes.get("rope_theta")
-    if others := sorted(set(changes.values) - {"rope_scaling", "rope_theta"}):
+    others = sorted(set(changes.values) - {"rope_scaling", "rope_theta"})
+    if others:
         return refused(
             f"The model keeps its own {', '.join(others)}. {rope.remark}".strip(), **values
         )
@@ -176,9 +188,11 @@ def deepspeed(settings: Settings, name: str) -> Meaning:
     stage = isinstance(path, str) and re.search(r"(?:zero|_z)([0-3])", os.path.basename(path))
     if not stage or os.path.isfile(path):
         return training_arguments.TERMS["deepspeed"](settings, name)
-    offloads = ["offload_optimizer", "offload_param"][: int(stage[1]) - 1] * ("offload" in path)
+    values = {"zero_stage": int(stage[1])}
+    if "offload" in path:
+        values |= dict.fromkeys(_OFFLOADS_BY_STAGE[stage[1]], True)
     remark = f"{path} is not here, so its name was read."
-    return differs(remark, zero_stage=int(stage[1]), **dict.fromkeys(offloads, True))
+    return differs(remark, **values)
 
 
 def _for(objective: str, ours: str) -> Term:

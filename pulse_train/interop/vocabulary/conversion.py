@@ -29,6 +29,8 @@ _FIRST = ("model", "save", "objective", "data_path", "valid_data_path", "split")
 
 @dataclass
 class Conversion:
+    """Our options for another tool's config, and what became of each of its keys."""
+
     values: dict[str, Any]
     #: Lines of the form `keys: remark`.
     lost: list[str]
@@ -41,9 +43,10 @@ class Conversion:
         for title, entries in (
             ("Not carried over:", self.lost),
             ("Carried over, with a difference:", self.changed),
-            ("Without effect here:", [", ".join(self.idle)] * bool(self.idle)),
+            ("Without effect here:", [", ".join(self.idle)] if self.idle else []),
         ):
-            lines += [title] * bool(entries)
+            if entries:
+                lines.append(title)
             for entry in entries:
                 lines += textwrap.wrap(
                     " ".join(entry.split()),
@@ -67,11 +70,13 @@ def convert_settings(tool: Tool, given: Settings) -> Conversion:
         del assumed["max_length"]
     settings = replace(given, values=stated | assumed, gpus=max(given.gpus, gpus_per_batch(given)))
     meanings = {name: translate(tool, settings, name) for name in stated}
-    if stops := grouped(meanings, Verdict.IMPOSSIBLE, Verdict.FAULTY):
+    stops = grouped(meanings, Verdict.IMPOSSIBLE, Verdict.FAULTY)
+    if stops:
         raise UserError("\n".join(f"{', '.join(names)}: {each.remark}" for names, each in stops))
     values: dict[str, Any] = {}
     for name, meaning in meanings.items():
-        if clashes := add(values, meaning.values):
+        clashes = add(values, meaning.values)
+        if clashes:
             remark = f"An earlier key has set {', '.join(clashes)} otherwise."
             meanings[name] = Meaning(Verdict.REFUSED, remark=remark)
     values = with_defaults(values, [meaning.defaults for meaning in meanings.values()])
@@ -125,7 +130,8 @@ def _unwritten_defaults(values: Mapping[str, Any]) -> list[str]:
 def refuse_command_of_other_tool(flags: Sequence[Entry], measure: Measure) -> None:
     """Answer a whole command line of Axolotl or LLaMA-Factory with ours."""
     values = {entry.name: entry.value for entry in flags}
-    if tool := tool_of(values):
+    tool = tool_of(values)
+    if tool:
         conversion = convert_settings(tool, Settings(values))
         conversion = convert_settings(tool, Settings(values, epoch=measure(conversion.values)))
         command = f"`pulse-train train {as_flags(conversion.values)}`"

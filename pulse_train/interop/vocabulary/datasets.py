@@ -34,8 +34,9 @@ def data_path(name: str, config: str = "", split: str = "train") -> str:
 
 def lost_slice(path: str, split: str) -> str:
     """A remark, if `split` is a slice such as `train[:10]`, which only the hub's loader applies."""
-    is_lost = "[" in split and not path.startswith("hf:")
-    return f"All of {path} is read, and not only {split}." * is_lost
+    if "[" in split and not path.startswith("hf:"):
+        return f"All of {path} is read, and not only {split}."
+    return ""
 
 
 @dataclass
@@ -62,7 +63,8 @@ class DataSets:
             self.lose(f"Of {name}, get the files with `hf download`, and add them to --data-path.")
             return
         paths = files or [data_path(name, entry.text("name"), split)]
-        if remark := lost_slice(paths[0], split):
+        remark = lost_slice(paths[0], split)
+        if remark:
             self.lose(remark)
         self.paths += paths
 

@@ -27,6 +27,8 @@ from pulse_train.interop.vocabulary.translation import (
 
 
 class ForeignEntries:
+    """Translates the flags and keys that the command `kind` has no field for."""
+
     def __init__(
         self,
         kind: type[Options],
@@ -100,7 +102,8 @@ class ForeignEntries:
             )
         # `deepspeed` and `report_to` are our words too.
         speaks_trl = self._meanings.keys() & (trl.TERMS.keys() - OPTIONS.keys())
-        if speaks_trl and self._kind is TrainConfig and (others := _other_defaults(values)):
+        others = _other_defaults(values) if speaks_trl and self._kind is TrainConfig else []
+        if others:
             lines.append(f"Our defaults apply: {', '.join(others)}.")
         return lines
 
@@ -122,13 +125,17 @@ class ForeignEntries:
     def _unknown(self, entry: Entry) -> str:
         start = f"{entry.place}: unknown key" if entry.place else "Unknown flag"
         spelt = str if entry.place else flag
-        own = [*accepted_names(self._kind), *["config"] * (entry.place is None)]
+        own = list(accepted_names(self._kind))
+        if entry.place is None:
+            own.append("config")
         theirs = [name for name in ACCEPTED.terms if "lr" in self._fields and "*" not in name]
+        tool = next((each for each in (AXOLOTL, LLAMA_FACTORY) if entry.name in each.terms), None)
+        right = intended(entry.name, own) or intended(entry.name, theirs)
         if ACCEPTED.term(entry.name):
             hint = " It is a setting of `train`."
-        elif tool := next((t for t in (AXOLOTL, LLAMA_FACTORY) if entry.name in t.terms), None):
+        elif tool:
             hint = f" It is {tool.name}'s: `pulse-train convert-config` reads a whole config of it."
-        elif right := intended(entry.name, own) or intended(entry.name, theirs):
+        elif right:
             hint = f" Did you mean {spelt(right)}?"
         else:
             hint = ""

@@ -77,7 +77,8 @@ def _datasets(settings: Settings, name: str) -> Meaning:
             sets.paths = [f"{key}={path}" for key, path in named]
         return sets.meaning("valid_data_path")
     weights = []
-    if (mixing := settings.text("mix_strategy", "concat")) != "concat":
+    mixing = settings.text("mix_strategy", "concat")
+    if mixing != "concat":
         shares = settings.names("interleave_probs") or ["1"] * len(sets.paths)
         weights = [Settings({"interleave_probs": w}).number("interleave_probs") for w in shares]
         if mixing != "interleave_over":

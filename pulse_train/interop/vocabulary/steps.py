@@ -12,14 +12,14 @@ _PACKING = ("packing", "neat_packing", "sample_packing")
 _LENGTH = ("seq_length", "max_length", "max_seq_length", "cutoff_len", "sequence_len")
 _EPOCHS = ("epochs", "num_train_epochs", "num_epochs")
 #: GPUs in these groups work on the same samples.
-_SHARING = (
+_MODEL_PARALLEL_SIZES = (
     *("tensor_parallel_size", "tensor_model_parallel_size", "pipeline_model_parallel_size"),
     *("context_parallel_size", "sequence_parallel_degree", "hyper_parallel_cp_size"),
 )
 
 
 def gpus_per_batch(settings: Settings) -> int:
-    return math.prod(settings.count(name) for name in _SHARING)
+    return math.prod(settings.count(name) for name in _MODEL_PARALLEL_SIZES)
 
 
 def _first(settings: Settings, names: tuple[str, ...]) -> str:
@@ -40,7 +40,8 @@ def _rows_in_step(settings: Settings) -> tuple[int, str]:
         else:
             return settings.count("batch_size"), "A step has"
     gpus = max(settings.gpus // gpus_per_batch(settings), 1)
-    product = f"{each} per device x {passes} accumulated x {gpus} device{'s' * (gpus > 1)}"
+    devices = f"{gpus} devices" if gpus > 1 else "1 device"
+    product = f"{each} per device x {passes} accumulated x {devices}"
     return each * passes * gpus, f"A step has {product} ="
 
 
@@ -64,8 +65,8 @@ def batch_size(settings: Settings, _: str) -> Meaning:
     sequences = _sequences_in_step(settings)
     if _is_packed(settings):
         remark = f"{origin} {rows} packed sequences, and here one number counts them all."
-    elif epoch := settings.epoch:
-        held = epoch.examples / epoch.sequences
+    elif settings.epoch:
+        held = settings.epoch.examples / settings.epoch.sequences
         remark = (
             f"{origin} {rows} samples. Here it is counted in packed sequences, which hold "
             f"{held:.1f} of your samples each, so a step has about {round(held * sequences)}."
@@ -113,7 +114,8 @@ def _steps_in_epoch(settings: Settings) -> int | None:
 
 
 def steps_in_run(settings: Settings) -> float | None:
-    if (fixed := settings.number(_first(settings, ("train_iters", "max_steps")))) > 0:
+    fixed = settings.number(_first(settings, ("train_iters", "max_steps")))
+    if fixed > 0:
         return fixed
     steps = _steps_in_epoch(settings)
     return steps and steps * settings.number(_first(settings, _EPOCHS), 1)

@@ -9,6 +9,8 @@ from pulse_train.interop.vocabulary.settings import Settings
 
 
 class Verdict(Enum):
+    """How well a setting of another tool carries over."""
+
     #: Our options say the same.
     SAME = auto()
     #: It cannot change the result here.
@@ -26,6 +28,8 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class Meaning:
+    """The translation of one setting: our options for it, and what to tell the user."""
+
     verdict: Verdict = Verdict.SAME
     #: By the names of our options.
     values: Mapping[str, Any] = field(default_factory=dict)

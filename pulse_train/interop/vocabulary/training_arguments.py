@@ -42,7 +42,8 @@ scheduler = choice(
 
 def _scheduler_arguments(settings: Settings, name: str) -> Meaning:
     arguments = settings.section(name)
-    if others := sorted(set(arguments.values) - {"min_lr", "min_lr_rate"}):
+    others = sorted(set(arguments.values) - {"min_lr", "min_lr_rate"})
+    if others:
         return refused(f"Our schedules have no {', '.join(others)}.")
     if arguments.get("min_lr_rate") is not None:
         return lowest_rate(settings, arguments.number("min_lr_rate"))
@@ -52,10 +53,8 @@ def _scheduler_arguments(settings: Settings, name: str) -> Meaning:
 def lowest_rate(settings: Settings, share: float) -> Meaning:
     if settings.get("lr", "learning_rate") is None:
         return refused("It is a share of the learning rate, which is not given; --min-lr is not.")
-    if (
-        None not in (rates := {settings.word("lr"), settings.word("learning_rate")})
-        and len(rates) > 1
-    ):
+    rates = {settings.word("lr"), settings.word("learning_rate")} - {None}
+    if len(rates) > 1:
         return refused("It is a share of the learning rate, which is given twice; --min-lr is not.")
     peak = settings.number("learning_rate" if settings.get("lr") is None else "lr")
     return means(min_lr=float(f"{share * peak:.12g}"))

@@ -17,6 +17,8 @@ _JOINED = ("field", "speaker", "report_to", "lora_target_modules", "data_path")
 
 
 class Tool(NamedTuple):
+    """Another tool's vocabulary: a term for each of its settings, and its defaults."""
+
     name: str
     terms: Mapping[str, Term]
     #: In the tool's own words.
@@ -71,7 +73,8 @@ def translate(tool: Tool, settings: Settings, name: str) -> Meaning:
     """What the setting `name` means. Its values have passed the checks of our options."""
     if settings.get(name) is None:
         return Meaning()
-    if (term := tool.term(name)) is None:
+    term = tool.term(name)
+    if term is None:
         return Meaning(Verdict.UNKNOWN)
     try:
         meaning = term(settings, name)

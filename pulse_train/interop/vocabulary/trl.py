@@ -62,7 +62,8 @@ def _dataset(settings: Settings, name: str) -> Meaning:
     source, config = settings.text(name), settings.text("dataset_config")
     train = data_path(source, config, settings.text("dataset_train_split", "train"))
     test = data_path(source, config, settings.text("dataset_test_split", "test"))
-    if remark := lost_slice(train, settings.text("dataset_train_split")):
+    remark = lost_slice(train, settings.text("dataset_train_split"))
+    if remark:
         return refused(remark, data_path=[train])
     validates = settings.word("eval_strategy", "evaluation_strategy")
     if not validates or settings.get("split", "valid_data_path", "valid_datasets"):
@@ -162,7 +163,8 @@ def _use_peft(settings: Settings, name: str) -> Meaning:
     if settings.switch(name):
         dropout = {"lora_dropout": 0.05} if keeps_dropout(settings) else {}
         return Meaning(defaults={"lora_rank": 16, "lora_alpha": 32, **dropout})
-    if rivals := [own for own in _LORA_OPTIONS if settings.word(own)]:
+    rivals = [own for own in _LORA_OPTIONS if settings.word(own)]
+    if rivals:
         return refused(f"To train all weights, {', '.join(rivals)} must go too.")
     return Meaning()
 
@@ -212,7 +214,8 @@ def _precision(settings: Settings, name: str) -> Meaning:
 
 def _model_arguments(settings: Settings, name: str) -> Meaning:
     idle = {"dtype", "torch_dtype", "attn_implementation", "use_cache", "trust_remote_code"}
-    if others := sorted(set(settings.section(name).values) - idle):
+    others = sorted(set(settings.section(name).values) - idle)
+    if others:
         return refused(f"The model is loaded without {', '.join(others)}.")
     return IDLE(settings, name)
 

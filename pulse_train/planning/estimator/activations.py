@@ -18,13 +18,15 @@ _CHUNK = 64
 
 
 def kept_by_block(job: Job, candidate: Candidate, block: BlockSizes) -> float:
-    """The bytes for each token."""
+    """The bytes for each token that a block keeps for the backward pass."""
     model, spec = job.model, job.model.spec
     hidden = spec.hidden_size / candidate.token_shares
     # Each norm's input, and that of the attention's projections.
-    inputs = block.norms * hidden + spec.hidden_size * block.trains_qkv
-    mask = 1 if job.device == "cuda" else job.width
-    dropout = mask * 2 * hidden * bool(model.hidden_dropout)
+    inputs = block.norms * hidden
+    if block.trains_qkv:
+        inputs += spec.hidden_size
+    mask_width = 1 if job.device == "cuda" else job.width
+    dropout = mask_width * 2 * hidden if model.hidden_dropout else 0
     if model.lora and model.lora.dropout:
         # Each adapter keeps a mask of one byte for each of its inputs.
         dropout += block.adapter_inputs
@@ -38,7 +40,9 @@ def kept_by_block(job: Job, candidate: Candidate, block: BlockSizes) -> float:
 def _kept_by_attention(job: Job, layer: AttentionSizes, context: int) -> float:
     # q and the output, then k and v. The output is kept again after its all-to-all.
     mixed = layer.exchanged(context)
-    values = 2 * mixed.query + 2 * mixed.kv + layer.query * (context > 1)
+    values = 2 * mixed.query + 2 * mixed.kv
+    if context > 1:
+        values += layer.query
     if layer.qk_norm:
         values += layer.query + 2 * layer.kv
     # The gate before and after its sigmoid, and the gated output.
@@ -60,14 +64,18 @@ def _has_c_recurrence(job: Job) -> bool:
 
 
 def kept_by_mlps(job: Job, block: BlockSizes) -> float:
-    """The bytes for each token."""
+    """The bytes for each token that a block's MLP and experts keep for the backward pass."""
     hidden, total = job.model.spec.hidden_size, 0
     for mlp in block.mlps:
-        inputs = hidden * mlp.trains_gate_up + mlp.width * mlp.trains_down
-        values = 2 * mlp.width + inputs
+        values = 2 * mlp.width
+        if mlp.trains_gate_up:
+            values += hidden
+        if mlp.trains_down:
+            values += mlp.width
         if mlp.experts:
-            # Each chosen expert's output too, and the router's input.
-            values = mlp.chosen * (values + hidden) + hidden * (not job.model.lora)
+            # Each chosen expert's output too, and the input of a router that trains.
+            router_input = 0 if job.model.lora else hidden
+            values = mlp.chosen * (values + hidden) + router_input
         total += values
     return job.width * total
 
@@ -80,7 +88,8 @@ def in_mlp(job: Job, candidate: Candidate, block: BlockSizes, rows: int) -> floa
 def _in_mlp(job: Job, candidate: Candidate, mlp: MlpSizes, rows: int) -> float:
     hidden, ranks = job.model.spec.hidden_size, candidate.layout.expert
     flowing = mlp.chosen * 2 * mlp.width + 2 * hidden
-    if divided := mlp.experts and ranks > 1:
+    divides_experts = mlp.experts > 0 and ranks > 1
+    if divides_experts:
         # An all-to-all holds the rows that leave and those that arrive.
         flowing = max(flowing, mlp.chosen * 2 * hidden + 2 * hidden)
     flowing *= rows
@@ -88,11 +97,12 @@ def _in_mlp(job: Job, candidate: Candidate, mlp: MlpSizes, rows: int) -> float:
     weight = 2 * part * (mlp.experts // ranks or 1)
     if job.model.quantization:
         # It is expanded whole. A CPU expands one part at a time, and copies it there.
-        return flowing + weight + part * (job.device == "cpu")
-    has_main_grad = divided or job.has_main_grad(candidate)
+        return flowing + weight + (part if job.device == "cpu" else 0)
+    if job.model.lora or divides_experts or job.has_main_grad(candidate):
+        return flowing  # No temporary holds the weight's gradient.
     # The tiles' gradients are summed apart, for all three projections, before any is handed on.
-    gradients = weight * (1 if rows == job.rows(candidate) else 2.5)
-    return flowing + gradients * (not (job.model.lora or has_main_grad))
+    is_tiled = rows != job.rows(candidate)
+    return flowing + (2.5 * weight if is_tiled else weight)
 
 
 def in_attention(job: Job, candidate: Candidate, block: BlockSizes) -> float:
@@ -109,7 +119,7 @@ def in_attention(job: Job, candidate: Candidate, block: BlockSizes) -> float:
     scratch = (4 + 2 * job.width) * layer.query
     # A prefix tree takes several calls: fp32 totals, and q, the output and its gradient gathered.
     tree = 4 * qkv + 3 * job.width * layer.query
-    return flowing + scratch + tree * job.share_prefixes
+    return flowing + scratch + (tree if job.share_prefixes else 0)
 
 
 def _in_recurrence(job: Job, layer: RecurrentSizes) -> float:

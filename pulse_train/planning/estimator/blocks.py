@@ -17,7 +17,7 @@ from pulse_train.model.roles import ParameterRole
 
 
 class AttentionSizes(NamedTuple):
-    """`query` and `kv` are the widths of all the query heads and of all the key heads."""
+    """An attention layer. `query` and `kv` are the widths of all query heads and all key heads."""
 
     heads: int
     kv_heads: int
@@ -44,7 +44,7 @@ class AttentionSizes(NamedTuple):
 
 
 class RecurrentSizes(NamedTuple):
-    """`key` and `value` are the widths of all the key heads and of all the value heads."""
+    """A gated delta net. `key` and `value` are the widths of all key heads and all value heads."""
 
     value_heads: int
     key: int
@@ -54,6 +54,8 @@ class RecurrentSizes(NamedTuple):
 
 
 class MlpSizes(NamedTuple):
+    """A dense MLP, or a layer of experts."""
+
     width: int
     #: The experts in the layer, or 0 for a dense MLP, and how many each token passes through.
     experts: int
@@ -64,6 +66,8 @@ class MlpSizes(NamedTuple):
 
 
 class BlockSizes(NamedTuple):
+    """One transformer block. Blocks with equal sizes are estimated only once."""
+
     attention: AttentionSizes | RecurrentSizes
     trains_qkv: bool
     #: A block may have both a dense MLP and experts.
@@ -80,7 +84,7 @@ class BlockSizes(NamedTuple):
 
 
 def block_sizes(model: ModelConfig, block: nn.Module) -> BlockSizes:
-    """A layer of a family's own kind is taken for the usual one of the spec's shape."""
+    """Measure `block`. An unknown kind of layer counts as a usual one of the spec's shape."""
     attention = getattr(block, "attention", nn.Module())
     inputs = (each for each in attention.modules() if isinstance(each, ColumnParallelLinear))
     mlps = (each for each in block.modules() if isinstance(each, MLP | MixtureOfExperts))

@@ -20,6 +20,7 @@ from pulse_train.planning.zero_stage import check_expert_parallel
 _MOST_TOKENS = 32768
 #: Context parallelism is tried only where it leaves each rank this many tokens of a sequence.
 _LEAST_ROWS = 2048
+#: The flags that say whether activation checkpointing is on.
 _RECOMPUTING = {
     "checkpoint_activations",
     "deepspeed_activation_checkpointing",
@@ -49,9 +50,13 @@ def candidates(job: Job, config: PlanConfig) -> Iterator[Candidate]:
         values = candidate.options()
         if any(values[name] != value for name, value in given.items()):
             continue
-        if _can_run(job, candidate) and set(_pointless(job, candidate, config)) <= given.keys():
-            for each in [size] if size else _micro_batch_sizes(job, layout):
-                yield replace(candidate, micro_batch_size=each, recompute_num_layers=layers)
+        if not _can_run(job, candidate):
+            continue
+        if any(name not in given for name in _pointless(job, candidate, config)):
+            continue
+        sizes = [size] if size else _micro_batch_sizes(job, layout)
+        for each in sizes:
+            yield replace(candidate, micro_batch_size=each, recompute_num_layers=layers)
 
 
 def _can_run(job: Job, candidate: Candidate) -> bool:
@@ -72,12 +77,15 @@ def _as_training_takes(job: Job, config: PlanConfig) -> dict[str, Any]:
     check_expert_parallel(config)
     if (job.width < 4 or config.offload_optimizer or expert > 1) and given.get("zero_stage") == 0:
         given["zero_stage"] = 1
-    if given.get("offload_param") and (stage := given.setdefault("zero_stage", 3)) < 3:
-        raise UserError(f"--offload-param needs --zero-stage 3, not {stage}.")
+    if given.get("offload_param"):
+        stage = given.setdefault("zero_stage", 3)
+        if stage < 3:
+            raise UserError(f"--offload-param needs --zero-stage 3, not {stage}.")
     sizes = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
     context = config.context_parallel_size
     layout = Layout(config.gpus, *sizes, given.get("zero_stage", 1), expert, context)
-    if fault := layout.fault(spec.shape):
+    fault = layout.fault(spec.shape)
+    if fault:
         raise UserError(f"{fault}. Leave a flag of the layout out, and it is searched.")
     return given
 

@@ -37,6 +37,8 @@ _LEAST, _LEAST_OF_A_SOURCE = 128, 16
 
 
 class DataSample(NamedTuple):
+    """The training sources, thinned out if they are large."""
+
     sources: list[DataSource]
     tokenizer: Tokenizer
     #: All the data has about this many times the sample's records. It is 1 if the sample is all.
@@ -54,18 +56,19 @@ class DataSample(NamedTuple):
 
 @contextmanager
 def data_sample(options: DataOptions, tokenizer: Tokenizer) -> Iterator[DataSample]:
+    """Sample the training data into temporary files. Small data is taken as it is."""
     sources = training_sources(options)
     total = sum(_bytes(source.files) for source in sources)
     if total <= _TOKENIZED:
         yield DataSample(sources, tokenizer)
         return
     parser = RecordParser(options, tokenizer)
-    heads = [_read(s.files, _READ * _bytes(s.files) / total, options, parser) for s in sources]
-    share = _share([head for head in heads if head.records])
+    samples = [_read(s.files, _READ * _bytes(s.files) / total, options, parser) for s in sources]
+    share = _share([sample for sample in samples if sample.records])
     with TemporaryDirectory(prefix="pulse-train-") as scratch:
         thinned = [
-            _thinned(source, head, share, Path(scratch, f"{number}.jsonl"))
-            for number, (source, head) in enumerate(zip(sources, heads, strict=True))
+            _thinned(source, sample, share, Path(scratch, f"{number}.jsonl"))
+            for number, (source, sample) in enumerate(zip(sources, samples, strict=True))
         ]
         yield DataSample(thinned, tokenizer, 1 / share, scratch)
 
@@ -76,7 +79,7 @@ def whole_lengths(corpus: Corpus) -> NDArray[np.int64]:
     return np.concatenate(parts, dtype=np.int64)
 
 
-class _Head(NamedTuple):
+class _SourceSample(NamedTuple):
     """A random sample of what was read of a source, and about how many records it has in all."""
 
     records: list[RawRecord]
@@ -108,7 +111,7 @@ def _bytes(files: list[DataFile]) -> int:
 
 def _read(
     files: list[DataFile], budget: float, options: DataOptions, parser: RecordParser
-) -> _Head:
+) -> _SourceSample:
     chosen = random.Random(0).sample(files, min(len(files), _FILES))
     sample, count, size = _Reservoir(_HELD * budget), 0.0, max(_bytes(chosen), 1)
     for file in chosen:
@@ -125,21 +128,21 @@ def _read(
         else:
             progress = 1
         count += read / progress
-    return _Head(sample.records, count * _bytes(files) / size)
+    return _SourceSample(sample.records, count * _bytes(files) / size)
 
 
-def _share(heads: list[_Head]) -> float:
+def _share(samples: list[_SourceSample]) -> float:
     """The share of each source's records that the sample takes."""
-    characters = sum(sum(r.size for r in each) * count / len(each) for each, count in heads)
-    wanted = max(_TOKENIZED / characters, _LEAST / sum(count for _, count in heads))
-    return min(wanted, *(len(each) / count for each, count in heads))
+    characters = sum(sum(r.size for r in each) * count / len(each) for each, count in samples)
+    wanted = max(_TOKENIZED / characters, _LEAST / sum(count for _, count in samples))
+    return min(wanted, *(len(each) / count for each, count in samples))
 
 
-def _thinned(source: DataSource, head: _Head, share: float, path: Path) -> DataSource:
+def _thinned(source: DataSource, sample: _SourceSample, share: float, path: Path) -> DataSource:
     if source.prepared:
         return replace(source, fraction=source.fraction * Fraction(share))
-    size = min(max(round(share * head.in_all), _LEAST_OF_A_SOURCE), len(head.records))
-    values = (record.value for record in random.Random(0).sample(head.records, size))
+    size = min(max(round(share * sample.in_all), _LEAST_OF_A_SOURCE), len(sample.records))
+    values = (record.value for record in random.Random(0).sample(sample.records, size))
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(_line(value) + "\n" for value in values if not isinstance(value, BadRecord))
     return replace(source, files=[DataFile(source.files[0].name, path)])

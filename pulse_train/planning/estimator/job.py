@@ -74,18 +74,24 @@ class Candidate:
         return self.layout.tensor if self.sequence_parallel else 1
 
     def recomputed(self, stage: StageSizes) -> int:
-        """The number of the stage's blocks that are computed twice."""
+        """The number of the stage's blocks with activation checkpointing."""
+        if not self.checkpoint_activations:
+            return 0
         blocks = len(stage.blocks)
-        return min(self.recompute_num_layers or blocks, blocks) * self.checkpoint_activations
+        return min(self.recompute_num_layers or blocks, blocks)
 
     def offloaded(self, stage: StageSizes) -> int:
-        """The number of those whose input leaves the device."""
-        return self.recomputed(stage) * self.offload_activations
+        """The number of the stage's blocks whose input is offloaded to the host."""
+        return self.recomputed(stage) if self.offload_activations else 0
 
 
 @dataclass(frozen=True)
 class Job:
-    """The worst case: every pack is full, every token has a label, and sharing saves nothing."""
+    """A model and the size of its steps.
+
+    It stands for the worst case: every sequence is full, every token has a label, and prefix
+    sharing saves nothing.
+    """
 
     sizes: ModelSizes
     device: str
@@ -128,7 +134,8 @@ class Job:
         """The most tokens in one micro-batch. A step is spread evenly over its micro-batches."""
         packs = self.global_batch_size / (candidate.layout.streams * self.micro_batches(candidate))
         # A pair is never split, and each of its sides may fill a sequence.
-        return max(math.ceil(packs), 1 + (self.judgements == "pairs")) * self.seq_length
+        least = 2 if self.judgements == "pairs" else 1
+        return max(math.ceil(packs), least) * self.seq_length
 
     def rows(self, candidate: Candidate) -> int:
         """The tokens of that micro-batch on each of the context-parallel ranks."""
@@ -137,11 +144,10 @@ class Job:
     def tile(self, candidate: Candidate) -> int:
         """The rows that a recomputed block's MLP takes at a time."""
         rows, size = self.rows(candidate), self.tile_size * candidate.token_shares
-        return (
-            math.ceil(rows / math.ceil(rows / size))
-            if size and candidate.layout.expert == 1
-            else rows
-        )
+        if not size or candidate.layout.expert > 1:
+            return rows
+        tiles = math.ceil(rows / size)
+        return math.ceil(rows / tiles)
 
     def has_main_grad(self, candidate: Candidate) -> bool:
         """Whether layers add their weight gradients straight into one whole fp32 buffer.

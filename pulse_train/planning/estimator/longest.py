@@ -8,8 +8,10 @@ from pulse_train.planning.estimator.job import Job
 from pulse_train.planning.estimator.ranking import fits
 from pulse_train.planning.estimator.search import estimate_of, estimates
 
-#: Lengths are multiples of the first, and below the second.
-SHORTEST, _BEYOND = 128, 1 << 26
+#: Each length that is tried is a multiple of this.
+SHORTEST = 128
+#: No length as large as this is tried.
+_BEYOND = 1 << 26
 #: The search ends once it is this close to the longest, as a share of it.
 _PRECISION = 1 / 64
 
@@ -21,12 +23,13 @@ def longest(job: Job, cluster: PlanConfig) -> int | None:
     fitting = [each.candidate for each in estimates(replace(job, seq_length=_BEYOND), cluster)]
     low, high = 0, _BEYOND
     while high - low > max(SHORTEST, low * _PRECISION):
-        trial = replace(
-            job, seq_length=(low + high) // 2 if high < _BEYOND else 2 * low or SHORTEST
-        )
+        # Double the length until one fails, and then bisect.
+        length = (low + high) // 2 if high < _BEYOND else max(2 * low, SHORTEST)
+        trial = replace(job, seq_length=length)
         # What fails at one length fails at any longer one, so it is not tried again.
-        if found := [each for each in fitting if fits(estimate_of(trial, each, cluster), cluster)]:
-            low, fitting = trial.seq_length, found
+        found = [each for each in fitting if fits(estimate_of(trial, each, cluster), cluster)]
+        if found:
+            low, fitting = length, found
         else:
-            high = trial.seq_length
+            high = length
     return low or None

@@ -36,8 +36,16 @@ class Memory(NamedTuple):
         return sum(self) - self.host
 
 
+class _Moment(NamedTuple):
+    """The bytes that vary within a step, at a moment that may be the peak."""
+
+    gradients: float
+    activations: float
+    buffers: float
+
+
 def peak_memory(job: Job, candidate: Candidate) -> Memory:
-    """That of the stage which needs the most, with the most that any stage offloads."""
+    """The peak of the pipeline stage that needs the most, and the most that any offloads."""
     layout = candidate.layout
     stages = job.sizes.stages(layout.tensor, layout.pipeline, layout.expert)
     peaks = [_of_stage(job, candidate, job.sizes.layers(layout.tensor), stage) for stage in stages]
@@ -47,8 +55,8 @@ def peak_memory(job: Job, candidate: Candidate) -> Memory:
 def _of_stage(job: Job, candidate: Candidate, layer: LayerSizes, stage: StageSizes) -> Memory:
     layout, gradients = candidate.layout, zero.gradients(job, candidate, stage)
     share = stage.weights / (layout.data if layout.zero == 3 else 1)
-    weights, host = 0 if candidate.offload_param else share, zero.host_memory(job, candidate, stage)
-    host += _offloaded_inputs(job, candidate, stage)
+    weights = 0 if candidate.offload_param else share
+    host = zero.host_memory(job, candidate, stage) + _offloaded_inputs(job, candidate, stage)
     optimizer = zero.optimizer_state(job, candidate, stage)
     gathered = _gathered(job, candidate, layer, stage) if layout.zero == 3 else 0
     passes = _passes(job, candidate, layer, stage, gradients)
@@ -72,80 +80,93 @@ def _hidden_states(job: Job, candidate: Candidate) -> float:
 
 def _offloaded_inputs(job: Job, candidate: Candidate, stage: StageSizes) -> float:
     """The pinned bytes of the recomputed blocks' inputs. Those of a CPU go to a file."""
+    if job.device != "cuda":
+        return 0
     each = math.ceil(_hidden_states(job, candidate) / PINNED_BYTES) * PINNED_BYTES
     inputs = candidate.offloaded(stage) * _in_flight(job, candidate, stage)
-    return inputs * each * (job.device == "cuda")
+    return inputs * each
 
 
 def _passes(
     job: Job, candidate: Candidate, layer: LayerSizes, stage: StageSizes, gradients: zero.Gradients
-) -> list[tuple[float, float, float]]:
-    """The moments in a micro-batch that may be the peak: gradients, activations and buffers."""
+) -> list[_Moment]:
+    """The moments in a micro-batch's forward and backward pass that may be the peak."""
     spec, tokens = job.model.spec, job.rows(candidate)
     hidden = _hidden_states(job, candidate)
+    has_main_grad = job.has_main_grad(candidate)
+
+    # `kept` is what the stage holds at the end of a forward pass.
     by_block = {block: tokens * kept_by_block(job, candidate, block) for block in layer.kinds}
     in_flight = _in_flight(job, candidate, stage)
     recomputed = candidate.recomputed(stage)
     inputs = hidden * (min(recomputed, 1) if candidate.offload_activations else recomputed)
-    whole = sum(count * by_block[block] for block, count in stage.kinds_after(recomputed))
-    blocks = inputs + whole
+    whole_blocks = sum(count * by_block[block] for block, count in stage.kinds_after(recomputed))
     # An embedding that gives each block an input also keeps what it computed them from.
-    carried = stage.carried[0] * (1 + stage.first) + stage.carried[1]
-    kept = in_flight * (blocks + hidden * (1 + carried / spec.hidden_size))
-    table = job.width * layer.vocabulary * spec.hidden_size * (not job.has_main_grad(candidate))
-    # A tied table's gradient from the head waits for the one from the embedding.
-    waiting = table * (spec.tied and layer.trains_head and stage.first and stage.last)
-    backward = gradients.in_backward + waiting
-    passes = []
+    carried_in, carried_out = stage.carried
+    carried = (2 * carried_in if stage.first else carried_in) + carried_out
+    kept = in_flight * (inputs + whole_blocks + hidden * (1 + carried / spec.hidden_size))
+
+    head_gradient = 0 if has_main_grad else job.width * layer.vocabulary * spec.hidden_size
+    backward = gradients.in_backward
+    if spec.tied and layer.trains_head and stage.first and stage.last:
+        # A tied table's gradient from the head waits for the one from the embedding.
+        backward += head_gradient
+
+    moments = []
+
+    def add(activations: float, buffers: float) -> None:
+        moments.append(_Moment(gradients.lasting, activations, buffers))
+
     for block in layer.kinds:
         mlps = tokens * kept_by_mlps(job, block)
         attending = tokens * in_attention(job, candidate, block) + backward
         if recomputed < len(stage.blocks):
-            passes.append((kept, in_mlp(job, candidate, block, tokens) + backward))
-            passes.append((kept - mlps, attending))
+            add(kept, in_mlp(job, candidate, block, tokens) + backward)
+            add(kept - mlps, attending)
         if recomputed:
             # The later blocks are done by now. An offloaded input has the next one on its way back.
-            before = kept - whole + hidden * (candidate.offloaded(stage) > 1)
+            returning = hidden if candidate.offloaded(stage) > 1 else 0
+            before = kept - whole_blocks + returning
             before += by_block[block] - mlps - hidden
             # ZeRO 3 takes a recomputed block's gradients only once it has them all.
-            held = stage.largest_block * (candidate.layout.zero == 3 and not job.model.lora)
+            held = stage.largest_block if candidate.layout.zero == 3 and not job.model.lora else 0
             # What flows into the attention already counts the gradient of the block's result.
-            passes.append((before - 2 * hidden, attending + held))
+            add(before - 2 * hidden, attending + held)
             tile = job.tile(candidate)
             # Tiles hold the gradients of their results and of their inputs for all rows.
-            between = hidden * (1 if tile < tokens else -1) + backward
-            passes.append(
-                (before + mlps * tile / tokens, in_mlp(job, candidate, block, tile) + between)
-            )
+            between = (hidden if tile < tokens else -hidden) + backward
+            add(before + mlps * tile / tokens, in_mlp(job, candidate, block, tile) + between)
     if stage.last and layer.trains_head:
-        passes.append((kept, table + hidden + gradients.in_backward))
+        add(kept, head_gradient + hidden + gradients.in_backward)
     if stage.first and layer.trained_table:
-        gradient = job.width * layer.trained_table * (not job.has_main_grad(candidate))
-        passes.append((kept - kept / in_flight, gradient + backward))
-    moments = [(gradients.lasting, *moment) for moment in passes]
+        embedding_gradient = 0 if has_main_grad else job.width * layer.trained_table
+        add(kept - kept / in_flight, embedding_gradient + backward)
     if stage.last:
         loss = _loss(job, candidate, layer) + gradients.in_forward
-        moments.append((gradients.lasting - gradients.late, kept, loss))
+        moments.append(_Moment(gradients.lasting - gradients.late, kept, loss))
     return moments
 
 
 def _loss(job: Job, candidate: Candidate, layer: LayerSizes) -> float:
     """The bytes of a chunk of logits, and of the gradients of the head's input and weight."""
     hidden, vocabulary = job.model.spec.hidden_size, layer.vocabulary
-    tokens, half = job.rows(candidate), job.width < 4
+    tokens, half_precision = job.rows(candidate), job.width < 4
+    chunks = math.ceil(tokens * vocabulary / CHUNK[job.device])
     if job.device == "cuda":
         # The logits are in the model's precision, and their gradient overwrites them.
         logits: float = job.width * min(tokens * vocabulary, CHUNK["cuda"])
-        copied = vocabulary * (half and not job.has_main_grad(candidate))
+        copied = vocabulary if half_precision and not job.has_main_grad(candidate) else 0
     else:
         # The products take a tile of the vocabulary at a time, and give it in fp32.
-        rows = tokens / -(-tokens * vocabulary // CHUNK["cpu"])
+        rows = tokens / chunks
         copied = min(TILE["cpu"], vocabulary)
-        kept = 2 if job.model.dtype == torch.bfloat16 else 4
-        logits = kept * rows * vocabulary + 4 * rows * copied * half
+        logit_width = 2 if job.model.dtype == torch.bfloat16 else 4
+        logits = logit_width * rows * vocabulary
+        if half_precision:
+            logits += 4 * rows * copied
     if job.judgements:
-        logits *= min(KEPT_CHUNKS, -(-tokens * vocabulary // CHUNK[job.device]))
-    weight = hidden * (4 * vocabulary + job.width * copied) * layer.trains_head
+        logits *= min(KEPT_CHUNKS, chunks)
+    weight = hidden * (4 * vocabulary + job.width * copied) if layer.trains_head else 0
     return logits + weight + tokens * hidden * (4 + 2 * job.width)
 
 
@@ -154,6 +175,8 @@ def _gathered(job: Job, candidate: Candidate, layer: LayerSizes, stage: StageSiz
     limits = Gathering.of(job.device, layer.block_elements)
     waiting = max(limits.reuse + BUCKET[job.device], limits.live)
     element = 1 if job.model.quantization else job.width
-    # A recomputed block's weights are gathered as one.
-    in_use = max(2 * stage.largest_weight, stage.largest_block * candidate.checkpoint_activations)
+    in_use = 2 * stage.largest_weight
+    if candidate.checkpoint_activations:
+        # A recomputed block's weights are gathered as one.
+        in_use = max(in_use, stage.largest_block)
     return min(waiting * element + in_use, stage.weights)

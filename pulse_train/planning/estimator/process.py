@@ -21,9 +21,11 @@ _STILL_TO_LOAD = 100 << 20
 
 
 class ProcessMemory(NamedTuple):
+    """The host memory of one rank."""
+
     #: The bytes without which the run fails.
     needed: float
-    #: The bytes of the copy for saves in the background, if the run will make one.
+    #: The bytes of the copy for async checkpoints, if the run will make one.
     save_copy: float
 
     @property
@@ -34,7 +36,7 @@ class ProcessMemory(NamedTuple):
 def process_memory(
     job: Job, candidate: Candidate, tensors: Memory, saves_in_background: bool, local_ranks: int
 ) -> ProcessMemory:
-    """Call this before the model is built. It starts from what the process holds by then."""
+    """Add the estimates to what the process holds now. Call this before the model is built."""
     held = psutil.Process().memory_info().rss
     coming = _STILL_TO_LOAD + tensors.host
     if job.device == "cpu":

@@ -12,15 +12,18 @@ from pulse_train.planning.estimator.search import Estimate, estimate_of
 from pulse_train.planning.estimator.work import WorkOf
 
 GIB = 1 << 30
-#: Tensors get this share of a GPU, less this much: the rest is for fragments, CUDA and NCCL.
-_USABLE, _RESERVED = 0.9, GIB
+#: Tensors get this share of the memory. The rest is lost to fragmentation.
+_USABLE = 0.9
+#: The bytes that CUDA and NCCL take on a GPU, and that a process takes on its host.
+_RESERVED = GIB
 #: What needs less memory is preferred if its step takes at most this many times as long.
 _NEAR_TIE = 1.02
 
 
 def room(config: PlanConfig) -> float:
     """The bytes that a rank has for tensors."""
-    return max(_USABLE * config.gpu_memory * GIB - _RESERVED * (config.device == "cuda"), 0)
+    reserved = _RESERVED if config.device == "cuda" else 0
+    return max(_USABLE * config.gpu_memory * GIB - reserved, 0)
 
 
 def host_room(config: PlanConfig) -> float:
@@ -33,7 +36,8 @@ def host_room(config: PlanConfig) -> float:
 
 def need(estimate: Estimate, config: PlanConfig) -> float:
     """The bytes that must fit in the `room`. On a CPU, what is offloaded is in the same memory."""
-    return estimate.memory.total + estimate.memory.host * (config.device == "cpu")
+    offloaded = estimate.memory.host if config.device == "cpu" else 0
+    return estimate.memory.total + offloaded
 
 
 def fits(estimate: Estimate, config: PlanConfig) -> bool:
@@ -49,12 +53,13 @@ def ranked(estimates: list[Estimate], config: PlanConfig) -> list[Estimate]:
         if _offloads(estimate) == least:
             by_variant[replace(estimate.candidate, micro_batch_size=1)].append(estimate)
     best: list[Estimate] = []
-    contexts: dict[Layout, int] = {}
+    smallest_context: dict[Layout, int] = {}
     for estimate in sorted(map(_best_size, by_variant.values()), key=_preference):
         # A larger context size is listed only where it gains something.
         layout = estimate.candidate.layout
-        if layout.context <= contexts.get(others := replace(layout, context=1), layout.context):
-            contexts[others] = layout.context
+        other_axes = replace(layout, context=1)
+        if layout.context <= smallest_context.get(other_axes, layout.context):
+            smallest_context[other_axes] = layout.context
             best.append(estimate)
     return best
 
@@ -74,7 +79,10 @@ def leanest(estimates: list[Estimate], config: PlanConfig) -> Estimate:
 def fewest_recomputed(
     job: Job, every: Estimate, config: PlanConfig, work_of: WorkOf
 ) -> Estimate | None:
-    """If `every` recomputes all blocks, the same with the fewest that fit, if that is faster."""
+    """Find the fewest blocks that need activation checkpointing, where `every` has it on all.
+
+    Returns None if that would not be clearly faster.
+    """
     candidate, layout = every.candidate, every.candidate.layout
     if not candidate.checkpoint_activations or candidate.recompute_num_layers:
         return None
@@ -90,17 +98,19 @@ def fewest_recomputed(
 
 
 def _best_size(alike: list[Estimate]) -> Estimate:
+    """The smallest micro-batch size that is nearly as fast as the fastest."""
     limit = _NEAR_TIE * min(estimate.seconds for estimate in alike)
     near = (estimate for estimate in alike if estimate.seconds <= limit)
     return min(near, key=lambda estimate: estimate.candidate.micro_batch_size)
 
 
 def _preference(estimate: Estimate) -> tuple[float, ...]:
+    """A sort key: the fastest first, and of equally fast ones the simplest."""
     candidate, layout = estimate.candidate, estimate.candidate.layout
     return estimate.seconds, len(candidate.switches()), layout.zero, layout.expert, layout.context
 
 
 def _offloads(estimate: Estimate) -> tuple[int, bool]:
-    """Activations travel beside the computation, and so are the first to go."""
+    """A sort key for how much is offloaded. Activations count least: their copies overlap."""
     candidate = estimate.candidate
     return candidate.offload_optimizer + candidate.offload_param, candidate.offload_activations

@@ -30,19 +30,23 @@ _MICRO_BATCHES = 4
 
 
 class Estimate(NamedTuple):
+    """What a candidate would need, and how long its step would take."""
+
     candidate: Candidate
     #: The memory of the rank that needs the most.
     memory: Memory
     #: The most that any rank sends along each axis.
     traffic: Traffic
+    #: The share of a step in which the pipeline fills and drains.
     bubble: float
     seconds: float
     work: Work
-    #: The most host memory that a rank takes while a checkpoint is written in the background.
+    #: The most host memory that a rank takes while it writes an async checkpoint.
     save_copy: float
 
 
 def job_of(config: PlanConfig) -> Job:
+    """The job that the flags of `plan` describe. Of the model, only its config is read."""
     spec, length = _read_spec(config), DEFAULT_SEQ_LENGTH
     # The longest sample decides the rope flags, and they change no size.
     if not config.longest:
@@ -50,15 +54,15 @@ def job_of(config: PlanConfig) -> Job:
         if spec.max_length < published.max_length:
             show(describe_change(published, spec), file=sys.stderr)
         length = seq_length_of(spec, config.seq_length)
-    lora, quantization = new_lora(config, spec) if config.lora_rank else None, None
+    lora = new_lora(config, spec) if config.lora_rank else None
+    quantization = None
     if lora is None and config.adapter:
         raise UserError("`plan` does not read --adapter. Give the adapter's --lora-rank too.")
     if config.quantize not in (None, "none"):
         if lora is None:
             raise UserError("--quantize is for training an adapter. Add --lora-rank, such as 16.")
         quantization = Quantization(config.quantize or "", config.double_quant is not False)
-    chosen = config.fp32 or config.bf16 or config.fp16 or config.device == "cpu"
-    dtype = DTYPES[config.precision if chosen else "bf16"]
+    dtype = DTYPES[config.precision_or("bf16" if config.device == "cuda" else "fp32")]
     usual_batch = _MICRO_BATCHES * config.micro_batch_size * config.gpus
     method: dict[str, Any] = {"lora": lora, "quantization": quantization}
     model = ModelConfig(spec, dtype=dtype, hidden_dropout=config.hidden_dropout, **method)

@@ -88,6 +88,7 @@ class LayerSizes:
     def __init__(self, model: ModelConfig, tensor: int) -> None:
         model = replace(model, tp=TensorParallel(0, tensor), device=torch.device("meta"))
         self._model, layers = model, Transformer(model).layers
+        #: By layer: the embedding, each block, and the head.
         self._parameters = [list(layer.parameters()) for layer in layers]
         self._blocks = [block_sizes(model, block) for block in layers[1:-1]]
         #: The different blocks of the whole model.
@@ -98,7 +99,7 @@ class LayerSizes:
         self.trains_head = layers[-1].get_parameter("weight").requires_grad
         #: The number of weights in the embedding's largest trained table.
         self.trained_table = max(
-            each.numel() * each.requires_grad
+            each.numel() if each.requires_grad else 0
             for each in self._parameters[0]
             if placement_of(each).role in (ParameterRole.EMBEDDING, ParameterRole.LAYER_EMBEDDING)
         )
@@ -113,25 +114,48 @@ class LayerSizes:
             first, last = number == 0, number == count - 1
             own = tuple(self._blocks[blocks.start : blocks.stop])
             carried = self._carried(blocks.start), self._carried(blocks.stop)
-            if (key := (first, last, own, carried)) in stages:
-                continue
-            layers = self._parameters[blocks.start + 1 - first : blocks.stop + 1 + last]
-            # A tied embedding is one tensor in two layers.
-            held = {id(parameter): parameter for layer in layers for parameter in layer}.values()
-            divided = {id(each) for each in held if expert > 1 and _in_experts(each)}
-            sizes = tuple(each.nbytes // (expert if id(each) in divided else 1) for each in held)
-            training = [each for each in held if each.requires_grad]
-            trained = tuple(each.numel() for each in training if id(each) not in divided)
-            experts = sum(each.numel() for each in training if id(each) in divided) // expert
-            block = max(
-                (sum(each.nbytes for each in self._parameters[n + 1]) for n in blocks), default=0
-            )
-            counts = (sum(sizes), max(sizes), block, sum(trained), max(trained, default=0), experts)
-            kinds = tuple(Counter(own).items())
-            stages[key] = StageSizes(
-                number, first, last, own, kinds, *counts, sizes, trained, carried
-            )
+            key = (first, last, own, carried)
+            if key not in stages:
+                stages[key] = self._stage(number, blocks, first, last, expert)
         return list(stages.values())
+
+    def _stage(
+        self, number: int, blocks: range, first: bool, last: bool, expert: int
+    ) -> StageSizes:
+        block_layers = [self._parameters[block + 1] for block in blocks]
+        layers = list(block_layers)
+        if first:
+            layers.insert(0, self._parameters[0])
+        if last:
+            layers.append(self._parameters[-1])
+        # A tied embedding is one tensor in two layers.
+        held = {id(parameter): parameter for layer in layers for parameter in layer}.values()
+        weight_sizes, trained_sizes, trained_experts = [], [], 0
+        for parameter in held:
+            is_divided = expert > 1 and _in_experts(parameter)
+            weight_sizes.append(parameter.nbytes // expert if is_divided else parameter.nbytes)
+            if parameter.requires_grad and is_divided:
+                trained_experts += parameter.numel()
+            elif parameter.requires_grad:
+                trained_sizes.append(parameter.numel())
+        own = tuple(self._blocks[blocks.start : blocks.stop])
+        block_bytes = [sum(parameter.nbytes for parameter in layer) for layer in block_layers]
+        return StageSizes(
+            number=number,
+            first=first,
+            last=last,
+            blocks=own,
+            kinds=tuple(Counter(own).items()),
+            weights=sum(weight_sizes),
+            largest_weight=max(weight_sizes),
+            largest_block=max(block_bytes, default=0),
+            trained=sum(trained_sizes),
+            largest_trained=max(trained_sizes, default=0),
+            trained_experts=trained_experts // expert,
+            weight_sizes=tuple(weight_sizes),
+            trained_sizes=tuple(trained_sizes),
+            carried=(self._carried(blocks.start), self._carried(blocks.stop)),
+        )
 
     def _carried(self, layer: int) -> int:
         return sum(self._model.spec.carried(self._model, layer).values())

@@ -9,8 +9,10 @@ from pulse_train.planning.estimator.job import Candidate, Job
 from pulse_train.planning.estimator.sizes import StageSizes
 from pulse_train.planning.estimator.work import Work
 
-#: Bytes a second between a GPU and its host, and weights a second in a rank's Adam on the CPU.
-_HOST_BANDWIDTH, _HOST_ADAM = 20e9, 0.5e9
+#: Bytes a second between a GPU and its host.
+_HOST_BANDWIDTH = 20e9
+#: Weights a second in a rank's Adam on the CPU.
+_HOST_ADAM = 0.5e9
 #: Each halving of a layer is taken to cost this much: narrower products, and norms that repeat.
 _SPLIT_COST = 0.03
 #: Seconds in which the host launches a block's kernels for both passes, whatever their size.
@@ -43,10 +45,11 @@ def traffic(job: Job, candidate: Candidate, stage: StageSizes, work: Work) -> Tr
     # Attention and MLP each sum once in each pass. An all-reduce sends its values twice.
     passes = 2 + _recomputed_share(candidate, stage)
     exchanges = 2 * passes
-    sums = len(stage.blocks) * exchanges + stage.first + stage.last
+    # The embedding and the head each sum once.
+    sums = len(stage.blocks) * exchanges + int(stage.first) + int(stage.last)
     tensor = sums * 2 * hidden * (1 - 1 / layout.tensor)
     back, onward = (1 + width / job.model.spec.hidden_size for width in stage.carried)
-    states = back * (not stage.first) + onward * (not stage.last)
+    states = (0 if stage.first else back) + (0 if stage.last else onward)
     pipeline = states * hidden / candidate.token_shares
     # Each copy of a token goes to its expert and back in each pass, unless the expert is here.
     copies = sum(block.routed * number for block, number in stage.kinds)
@@ -61,8 +64,9 @@ def traffic(job: Job, candidate: Candidate, stage: StageSizes, work: Work) -> Tr
     else:
         trips = 2 * count - 1 if layout.zero == 2 and job.width == 4 else 1
         exchanged = trips * gradients + updated
-    host = candidate.offload_optimizer * exchanged
-    host += candidate.offload_param * count * 2 * stage.weights
+    host = exchanged if candidate.offload_optimizer else 0
+    if candidate.offload_param:
+        host += count * 2 * stage.weights
     host = host / layout.data + _offloaded_activations(job, candidate, stage, work)
     data = sum(_data_traffic(job, candidate, stage, work))
     return Traffic(tensor, pipeline, data, expert, context, host)
@@ -86,7 +90,8 @@ def _data_traffic(
     if layout.zero == 3:
         return count * (4 * stage.trained + 2 * stage.weights) * (1 - 1 / layout.data), 0
     # ZeRO reduce-scatters the gradients, which sends them once, and gathers the weights.
-    each = [2 * 4, 4 + job.width, count * 4 + job.width][layout.zero]
+    bytes_by_stage = {0: 2 * 4, 1: 4 + job.width, 2: count * 4 + job.width}
+    each = bytes_by_stage[layout.zero]
     return (
         each * stage.trained * (1 - 1 / layout.data),
         each * stage.trained_experts * (1 - layout.expert / layout.data),
@@ -112,7 +117,8 @@ def step_seconds(
     heads = math.ceil(spec.num_heads / layout.tensor)
     attention *= math.ceil(heads / layout.context) * layout.context / heads
     needed = job.sizes.training_flops
-    compute = (share * work.tokens * needed.token + stage.last * work.labels * needed.label) / rate
+    head = work.labels * needed.label if stage.last else 0
+    compute = (share * work.tokens * needed.token + head) / rate
     compute += 3 * attention + again * (linear + attention)
     compute += work.micro_batches * _micro_batch_overhead(job, candidate, stage)
     # The forward pass is the shorter, so it is the one that may have to wait for its copies.
@@ -134,7 +140,7 @@ def step_seconds(
     exchange = common / bandwidth(layout.tensor, layout.data)
     exchange += (sent.host - offloaded) / _HOST_BANDWIDTH
     exchange += experts / bandwidth(layout.tensor * layout.expert, layout.data // layout.expert)
-    adam = candidate.offload_optimizer * stage.trained / layout.data / _HOST_ADAM
+    adam = stage.trained / layout.data / _HOST_ADAM if candidate.offload_optimizer else 0
     return passing / (1 - bubble(candidate, work)) + exchange + adam
 
 
@@ -167,6 +173,7 @@ def _micro_batch_overhead(job: Job, candidate: Candidate, stage: StageSizes) -> 
     moved += 8 * stage.trained_experts
     # Each pass reads the weights. A quantized one is first expanded: written, and read again.
     read = float(stage.weights)
-    if quantization := job.model.quantization:
+    quantization = job.model.quantization
+    if quantization:
         read *= 1 + 2 * job.width * 8 / quantization.bits
     return launches + (moved + (2 + again) * read) / _MEMORY_BANDWIDTH

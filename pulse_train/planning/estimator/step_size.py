@@ -18,6 +18,8 @@ _NEAR_ENOUGH = 1.15
 
 
 class LargerStep(NamedTuple):
+    """A batch size to advise."""
+
     global_batch_size: int
     #: The time that the same data then takes, as a share of the time with the present step.
     time: float
@@ -33,8 +35,9 @@ def larger_step(job: Job, present: Estimate, cluster: PlanConfig) -> LargerStep 
     for factor in _FACTORS:
         size = factor * job.global_batch_size
         found = estimates(replace(job, global_batch_size=size), cluster)
-        for best in ranked(found, cluster)[:1]:
-            steps.append(LargerStep(size, best.seconds / factor / present.seconds))
+        fitting = ranked(found, cluster)
+        if fitting:
+            steps.append(LargerStep(size, fitting[0].seconds / factor / present.seconds))
     least = min((step.time for step in steps), default=1)
     if least > 1 - _TOO_MUCH:
         return None

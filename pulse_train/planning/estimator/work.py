@@ -36,12 +36,15 @@ WorkOf = Callable[[Job, Candidate], Work]
 
 
 def full_sequences(job: Job, candidate: Candidate) -> Work:
+    """The work if each sequence is one sample of the full length, with a label on every token."""
     count = job.micro_batches(candidate)
     tokens = count * job.tokens(candidate)
     return Work(count, tokens, tokens * job.seq_length / 2, tokens, count)
 
 
-class _Step(NamedTuple):
+class _SampledStep(NamedTuple):
+    """The examples of a step, or of its beginning if the step is large."""
+
     examples: list[Example]
     #: The whole step has this many times their tokens.
     scale: float
@@ -58,7 +61,7 @@ class Workload:
         self._loads, self._work = cache(self._divide), cache(self._mean)
 
     def work(self, job: Job, candidate: Candidate) -> Work:
-        """The mean over the steps."""
+        """The slowest rank's work, averaged over the steps."""
         layout = candidate.layout
         # These exchange something in each micro-batch, and so wait for each other every time.
         lockstep = layout.zero > 1 or layout.expert > layout.context
@@ -92,7 +95,7 @@ class Workload:
     def _divide(self, capacity: int, streams: int) -> list[np.ndarray]:
         """For each step `[ranks, micro-batches, 3]`: the tokens, the pairs and the labels."""
         divided, flops = [], self._job.model.spec.flops
-        least = LEAST_SAVING_ON_A_GPU * (self._job.device == "cuda")
+        least = LEAST_SAVING_ON_A_GPU if self._job.device == "cuda" else 0
         for examples, scale in self._steps:
             ranks = max(round(streams / scale), 1)
             batcher = MicroBatcher(capacity, ranks, flops, self._share_prefixes, least_saving=least)
@@ -100,8 +103,8 @@ class Workload:
         return divided
 
 
-def _first_steps(sampler: StepSampler, full: float | None) -> list[_Step]:
-    corpus, position, steps = sampler.corpus, DataPosition(), list[_Step]()
+def _first_steps(sampler: StepSampler, full: float | None) -> list[_SampledStep]:
+    corpus, position, steps = sampler.corpus, DataPosition(), list[_SampledStep]()
     examples = tokens = 0
     while len(steps) < _STEPS and examples < _EXAMPLES and tokens < _TOKENS and not position.epoch:
         placed, position = sampler.draw(position, sampler.batch_sizes.rampup_steps + 1)
@@ -110,6 +113,6 @@ def _first_steps(sampler: StepSampler, full: float | None) -> list[_Step]:
         kept = numbers[:_EXAMPLES_OF_A_STEP]
         whole, part = (int(corpus.example_lengths[each].sum()) for each in (numbers, kept))
         filled = max(full / corpus.room[numbers].sum(), 1) if full and position.epoch else 1
-        steps.append(_Step(list(map(corpus.example, kept)), filled * whole / part))
+        steps.append(_SampledStep(list(map(corpus.example, kept)), filled * whole / part))
         examples, tokens = examples + len(kept), tokens + part
     return steps

@@ -39,8 +39,8 @@ def optimizer_state(job: Job, candidate: Candidate, stage: StageSizes) -> float:
     # ZeRO 3 steps the model's own share if that is in fp32 and on the device.
     copied = layout.zero < 3 or job.width < 4 or candidate.offload_param
     # Only the ranks that hold the same experts divide their state. In fp32 it needs no copy.
-    experts = (8 + 4 * (job.width < 4)) * stage.trained_experts * layout.expert / layout.data
-    return (8 + 4 * copied) * stage.trained / layout.data + experts
+    experts = (12 if job.width < 4 else 8) * stage.trained_experts * layout.expert / layout.data
+    return (12 if copied else 8) * stage.trained / layout.data + experts
 
 
 def start_up(job: Job, candidate: Candidate, stage: StageSizes) -> float:
@@ -49,13 +49,13 @@ def start_up(job: Job, candidate: Candidate, stage: StageSizes) -> float:
         return 0  # ZeRO 3 divides each layer as it is built, and flattens its shares on the host.
     flattened = job.width * stage.trained
     # The rank's share is cloned, and the clone converted to fp32 or sent to the host.
-    master = (
-        (job.width + 4 * (not candidate.offload_optimizer)) * stage.trained / candidate.layout.data
-    )
+    each = job.width if candidate.offload_optimizer else job.width + 4
+    master = each * stage.trained / candidate.layout.data
     return max(flattened, master)
 
 
 def gradients(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
+    """The gradients that DeepSpeed holds, and those of divided experts, which we hold in fp32."""
     others = _of_deepspeed(job, candidate, stage)
     return others._replace(lasting=others.lasting + 4 * stage.trained_experts)
 
@@ -63,13 +63,17 @@ def gradients(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
 def _of_deepspeed(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
     layout, whole = candidate.layout, 4 * stage.trained
     if layout.zero == 0:
-        message = 4 * min(stage.trained, _MESSAGE) * (layout.data > 1)
+        message = 4 * min(stage.trained, _MESSAGE) if layout.data > 1 else 0
         # Each step frees the gradients, so the forward pass of its only micro-batch has none.
-        return Gradients(whole, at_end=message, late=whole * (job.micro_batches(candidate) == 1))
+        late = whole if job.micro_batches(candidate) == 1 else 0
+        return Gradients(whole, at_end=message, late=late)
     if job.has_main_grad(candidate):
         # NCCL reduce-scatters in place, and gloo works on a copy.
-        return Gradients(whole, at_end=whole * (job.device == "cpu" and layout.data > 1))
-    return (_of_zero_3 if layout.zero == 3 else _of_zero_1_or_2)(job, candidate, stage)
+        copy = whole if job.device == "cpu" and layout.data > 1 else 0
+        return Gradients(whole, at_end=copy)
+    if layout.zero == 3:
+        return _of_zero_3(job, candidate, stage)
+    return _of_zero_1_or_2(job, candidate, stage)
 
 
 def _of_zero_1_or_2(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
@@ -77,8 +81,8 @@ def _of_zero_1_or_2(job: Job, candidate: Candidate, stage: StageSizes) -> Gradie
     whole, largest = 4 * stage.trained, stage.largest_trained
     share = whole / layout.data
     # Offload takes a rank's share off the device only in fp32. Otherwise it is summed there.
-    own = share * (width < 4 or not candidate.offload_optimizer)
-    staging = width * largest * candidate.offload_optimizer
+    own = 0 if width == 4 and candidate.offload_optimizer else share
+    staging = width * largest if candidate.offload_optimizer else 0
     # A bucket's fp32 copy for the exchange. A larger tensor travels by itself.
     sent = 4 * min(max(bucket, largest), stage.trained)
     # The norm is taken on an fp64 copy of one tensor at a time.
@@ -86,11 +90,12 @@ def _of_zero_1_or_2(job: Job, candidate: Candidate, stage: StageSizes) -> Gradie
     if layout.zero == 1:
         held = staging + 4 * bucket
         # A half-precision gradient is converted before it is added to the sum.
-        return Gradients(whole, held, held + 4 * largest * (width < 4), held + own + sent)
+        converted = 4 * largest if width < 4 else 0
+        return Gradients(whole, held, held + converted, held + own + sent)
     # On a GPU, one bucket fills while another travels.
     held = staging + width * bucket * (2 if job.device == "cuda" else 1)
     # In fp32, one share receives a micro-batch's gradients and another sums them.
-    received = own * (width == 4)
+    received = own if width == 4 else 0
     return Gradients(own, staging, held + sent + received, held + received + norm)
 
 
@@ -100,20 +105,19 @@ def _of_zero_3(job: Job, candidate: Candidate, stage: StageSizes) -> Gradients:
     # The fp32 bucket is reordered into a copy for the exchange. A larger tensor travels by itself.
     sent = min(max(bucket, largest), 4 * stage.trained)
     # Under offload, the sum so far visits the device to be added to, and to have its norm taken.
-    visiting = 2 * sent / layout.data * candidate.offload_optimizer
+    visiting = 2 * sent / layout.data if candidate.offload_optimizer else 0
     # A sub-group's gradients are flattened for Adam; under offload its fp32 weights come back.
     stepped = 4 * max(_sub_groups(stage.trained_sizes, layout), default=0)
     at_end = bucket + max(stepped, 2 * largest / layout.data)
-    return Gradients(
-        share * (not candidate.offload_optimizer), bucket, bucket + sent + visiting, at_end
-    )
+    lasting = 0 if candidate.offload_optimizer else share
+    return Gradients(lasting, bucket, bucket + sent + visiting, at_end)
 
 
 def host_memory(job: Job, candidate: Candidate, stage: StageSizes) -> float:
     """The bytes that a rank offloads. Start-up buffers are freed before this peak."""
     layout, total = candidate.layout, 0.0
     share = stage.trained / layout.data
-    pinned = power_of_two if job.device == "cuda" else float
+    pinned = _next_power_of_two if job.device == "cuda" else float
     if candidate.offload_optimizer:
         groups = _sub_groups(stage.trained_sizes, layout) if layout.zero == 3 else (share,)
         # Adam's moments, and for each group the fp32 weights and their gradient.
@@ -143,14 +147,14 @@ def save_copy(job: Job, candidate: Candidate, stage: StageSizes) -> float:
     return 12 * share * (stage.trained + stage.trained_experts * layout.expert)
 
 
-def power_of_two(size: float) -> float:
+def _next_power_of_two(size: float) -> float:
     """The bytes that torch's allocator of pinned memory takes for `size`."""
     return 1 << (math.ceil(size) - 1).bit_length() if size else 0
 
 
 @lru_cache(maxsize=64)
 def _pinned_one_by_one(sizes: tuple[int, ...], ranks: int) -> float:
-    return sum(power_of_two(size / ranks) for size in sizes)
+    return sum(_next_power_of_two(size / ranks) for size in sizes)
 
 
 @lru_cache(maxsize=64)
