@@ -49,28 +49,29 @@ def as_rank(settings: dict[str, Any]) -> None:
     from pulse_train.run.run import Run
 
     found: dict[str, int] = {}
-    start, save = Run.start, Run.save
+    restore, save = Run.restore, Run.save
 
     def peak_since_last() -> int:
         peak = resident("VmHWM") - found["base"]
         Path("/proc/self/clear_refs").write_text("5")
         return peak
 
-    def watched_start(run: Run, model: Any, total: int) -> None:
-        start(run, model, total)
+    def watched_restore(run: Run, engine: Any) -> None:
+        restore(run, engine)
         found["load"] = peak_since_last()
-        found["weights"] = sum(held_values(p)[0].nbytes for p in model.parameters())
+        parameters = engine._engine.module.parameters()
+        found["weights"] = sum(held_values(p)[0].nbytes for p in parameters)
 
-    def watched_save(run: Run) -> None:
+    def watched_save(run: Run, engine: Any, background: bool = False) -> None:
         found["training"], found["held"] = peak_since_last(), resident("VmRSS") - found["base"]
-        save(run)
+        save(run, engine, background)
 
-    def watched_init(run: Run, *arguments: Any, init: Any = Run.__init__) -> None:
-        init(run, *arguments)
+    def watched_init(run: Run, *arguments: Any, init: Any = Run.__init__, **named: Any) -> None:
+        init(run, *arguments, **named)
         found["base"] = resident("VmRSS")
         peak_since_last()
 
-    Run.__init__, Run.start, Run.save = watched_init, watched_start, watched_save
+    Run.__init__, Run.restore, Run.save = watched_init, watched_restore, watched_save
     train(TrainConfig(**settings))
     found["export"] = peak_since_last() - found.pop("held")
     Path(settings["save"], f"memory-{process_info().rank}.json").write_text(json.dumps(found))

@@ -63,7 +63,7 @@ def main() -> None:
 def move_on(early: Path, late: Path, steps_in_epoch: int) -> None:
     shutil.copytree(early, late)
     checkpoint = folder_for(late, EARLY).rename(folder_for(late, LATE))
-    manifest = Checkpoint(checkpoint).manifest
+    manifest = Checkpoint(checkpoint).manifest.as_stored()
     epoch, steps = divmod(LATE, steps_in_epoch)
     manifest["progress"] |= {"iteration": LATE, "epoch": epoch, "offset": steps * BATCH}
     (checkpoint / MANIFEST).write_text(json.dumps({**manifest, "crc32": _crc(manifest)}))

@@ -23,7 +23,8 @@ from benchmarks.data_workloads import MODEL
 from pulse_train import TrainConfig, train
 from pulse_train.checkpoint.background import BackgroundWriter
 from pulse_train.checkpoint.snapshot import Snapshot
-from pulse_train.run.checkpoint_contents import CheckpointContents
+from pulse_train.engine.engine import Engine
+from pulse_train.run.checkpoints import CheckpointContents
 from pulse_train.run.run import Run
 from tests.support.dialogues import random_dialogues, write_jsonl
 from tests.support.runs import column
@@ -31,7 +32,7 @@ from tests.support.runs import column
 TARGET = 0.2
 #: The parts of a pause.
 PARTS = {
-    "listing the tensors": (CheckpointContents, "live"),
+    "listing the tensors": (CheckpointContents, "engine_pieces"),
     "copying them": (Snapshot, "take"),
     "waiting for the last write": (BackgroundWriter, "wait"),
 }
@@ -85,26 +86,27 @@ class Clock:
     def installed(self) -> ExitStack:
         save, after_step, stack = Run.save, Run.after_step, ExitStack()
 
-        def timed_save(trainer: Run, background: bool = False) -> None:
+        def timed_save(run: Run, engine: Engine, background: bool = False) -> None:
             if not background:
-                return save(trainer)
-            self._in_pause = background = bool(trainer.progress.iteration // self._interval % 2)
+                save(run, engine)
+                return
+            self._in_pause = background = bool(run.progress.iteration // self._interval % 2)
             # What is left of a write counts against that write's save.
             started = time.perf_counter()
-            trainer._wait_for_write()
+            run._saver.wait()
             if not background:
                 waited = time.perf_counter() - started
                 self.pauses["background"][-1] += waited + self._between
                 self.parts["waiting for the last write"] += waited
                 self._between, started = 0.0, time.perf_counter()
-            save(trainer, background)
+            save(run, engine, background)
             way = "background" if background else "synchronous"
             self.pauses[way].append(time.perf_counter() - started)
             self._in_pause = False
 
-        def timed_after_step(trainer: Run) -> None:
+        def timed_after_step(run: Run, engine: Engine) -> None:
             started = time.perf_counter()
-            after_step(trainer)
+            after_step(run, engine)
             self._between += time.perf_counter() - started
 
         stack.enter_context(patch.multiple(Run, save=timed_save, after_step=timed_after_step))

@@ -20,6 +20,7 @@ from megatron_patches import state
 from megatron_patches.arguments import ScriptConfig, namespace_of, parse_flags, with_batch_size
 from megatron_patches.batches import SPLITS, ScriptBatches
 from megatron_patches.model import LlamaModel, LlamaModelPipe
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.errors import UserError
 from pulse_train.launch.environment import starts_ranks
 from pulse_train.launch.failure import reporting_failures
@@ -27,8 +28,7 @@ from pulse_train.launch.signals import StopMonitor
 from pulse_train.launch.spawn import run_ranks
 from pulse_train.optim.schedule import batch_sizes, schedule_notes
 from pulse_train.planning.estimator.sizes import parameter_count
-from pulse_train.run.compatibility import as_begun, compatibility_notes
-from pulse_train.run.run import Run, run_directory
+from pulse_train.trainer.run_on_engine import RunOnEngine
 from pulse_train.trainer.setup import set_up
 from pulse_train.training.loop import train_loop
 
@@ -87,8 +87,9 @@ def _refuse_flags_of_train(config: ScriptConfig) -> None:
 
 
 def _start(config: ScriptConfig, own: dict[str, Any], stack: ExitStack) -> None:
-    setup = stack.enter_context(set_up(as_begun(config)))
+    setup = stack.enter_context(set_up(config))
     setup.config = with_batch_size(setup.config, setup.mesh.size("data"))
+    setup.resolved = ResolvedConfig.of(setup.config, setup.mesh.world.device.type)
     file = Path(stack.enter_context(TemporaryDirectory(prefix="pulse-train-")), "deepspeed.json")
     file.write_text(json.dumps(setup.settings))
     args = namespace_of(setup, str(file))
@@ -107,50 +108,46 @@ def _train(
 ) -> None:
     setup, args = state.started().setup, state.get_args()
     mesh = setup.mesh
-    with run_directory(setup) as path:
-        trainer = Run(setup, path, None, json.dumps(setup.config.data_path))
-        mesh.world.print(parameter_count(setup.model_config))
-        stage, stages = mesh.rank("pipeline"), mesh.size("pipeline")
-        model = model_provider(pre_process=stage == 0, post_process=stage == stages - 1)
-        _check_model(model, stages, mesh.layout.zero)
-        mesh.world.print(*compatibility_notes(setup.config, weighted=False))
-        mesh.world.print(*schedule_notes(setup.config, args.train_iters))
-        trainer.start(model)
-        progress = trainer.progress
-        args.iteration, args.consumed_train_samples = progress.iteration, progress.samples
-        args.consumed_valid_samples = _validation_samples(trainer)
-        with mesh.world.together(), args.watching_reads() as read:
-            try:
-                loaders = dataloader_provider()
-            except (StopIteration, RuntimeError) as error:
-                # Within a generator, Python turns StopIteration into RuntimeError.
-                if not isinstance(error.__cause__ or error, StopIteration):
-                    raise
-                raise UserError(
-                    f"The dataloader provider ran out of data while it skipped the "
-                    f"{args.consumed_train_samples} consumed samples. Is it over-skipping? Each "
-                    f"batch that a rank skips stands for {args.micro_batch_size} x "
-                    f"{mesh.size('data')} samples, one micro-batch on each data-parallel rank."
-                ) from None
-        iterators = {
-            s: it if it is None else iter(it) for s, it in zip(SPLITS, loaders, strict=True)
-        }
-        batches = ScriptBatches(model, forward_step, iterators, progress)
-        trainer.plan(batches.total_steps)
-        if trainer.earlier_result({}):
-            return
-        trainer.begin()
-        if "consumed_valid_samples" not in read:
-            batches.skip_validation_samples()
-        train_loop(trainer, batches, monitor)
+    trainer = RunOnEngine(setup, None, json.dumps(setup.config.data_path))
+    mesh.world.print(parameter_count(setup.model_config))
+    stage, stages = mesh.rank("pipeline"), mesh.size("pipeline")
+    model = model_provider(pre_process=stage == 0, post_process=stage == stages - 1)
+    _check_model(model, stages, mesh.layout.zero)
+    mesh.world.print(*schedule_notes(setup.config, args.train_iters))
+    trainer.start(model)
+    progress = trainer.progress
+    args.iteration, args.consumed_train_samples = progress.iteration, progress.samples
+    args.consumed_valid_samples = _validation_samples(trainer)
+    with mesh.world.together(), args.watching_reads() as read:
+        try:
+            loaders = dataloader_provider()
+        except (StopIteration, RuntimeError) as error:
+            # Within a generator, Python turns StopIteration into RuntimeError.
+            if not isinstance(error.__cause__ or error, StopIteration):
+                raise
+            raise UserError(
+                f"The dataloader provider ran out of data while it skipped the "
+                f"{args.consumed_train_samples} consumed samples. Is it over-skipping? Each "
+                f"batch that a rank skips stands for {args.micro_batch_size} x "
+                f"{mesh.size('data')} samples, one micro-batch on each data-parallel rank."
+            ) from None
+    iterators = {s: it if it is None else iter(it) for s, it in zip(SPLITS, loaders, strict=True)}
+    batches = ScriptBatches(model, forward_step, iterators, progress)
+    trainer.run.plan(batches.total_steps)
+    if trainer.run.earlier_result({}):
+        return
+    trainer.begin()
+    if "consumed_valid_samples" not in read:
+        batches.skip_validation_samples()
+    train_loop(trainer, batches, monitor)
 
 
-def _validation_samples(trainer: Run) -> int:
+def _validation_samples(trainer: RunOnEngine) -> int:
     """The rows that validation has taken so far. For an earlier release's run, work them out."""
-    progress, manifest = trainer.progress, trainer.resumed_manifest
+    progress, manifest = trainer.progress, trainer.run.resume.manifest
     if progress.validation_samples is None:
         assert manifest is not None
-        config, last = manifest["config"], progress.validated or 0
+        config, last = manifest.config, progress.validated or 0
         # The last validation of a finished run may lie between two intervals.
         validations = math.ceil(last / (config["eval_interval"] or last or 1))
         steps = state.get_args().eval_iters

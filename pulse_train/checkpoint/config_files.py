@@ -66,10 +66,10 @@ def exported_files(
     checkpoint: Checkpoint, adapter: AdapterUse | None, run: Path | None
 ) -> dict[str, bytes]:
     """The files that `checkpoint` has stored, corrected if it is old, and with the whole card."""
-    files, identity = checkpoint.config_files(), checkpoint.manifest["identity"]
+    files, identity = checkpoint.config_files(), checkpoint.manifest.identity
     if _CONFIG in files:
         config, generation = json.loads(files[_CONFIG]), json.loads(files[_GENERATION])
-        files[_CONFIG] = as_json(with_rope(config, identity["settings"].get("rope_parameters", {})))
+        files[_CONFIG] = as_json(with_rope(config, identity.settings.get("rope_parameters", {})))
         files[_GENERATION] = as_json(with_older_settings(generation, config))
     if adapter:
         files |= adapter.files()
@@ -81,7 +81,7 @@ def exported_files(
 def trained_on_dialogues(checkpoint: Checkpoint) -> bool:
     formats = data_sets(checkpoint).get("train", {}).get("shapes", {}).keys()
     only_text = bool(formats) and formats <= {"text", "pre-encoded"}
-    return bool(checkpoint.manifest["identity"]["template"]) and not only_text
+    return bool(checkpoint.manifest.identity.template) and not only_text
 
 
 def _stop_ids(spec: ModelSpec, generation: dict[str, Any]) -> list[int]:

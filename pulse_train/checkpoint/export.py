@@ -17,8 +17,9 @@ from pulse_train.checkpoint.config_files import (
     trained_on_dialogues,
 )
 from pulse_train.checkpoint.files import LazyTensor, copies_of
-from pulse_train.checkpoint.folder import Checksums, write_folder
+from pulse_train.checkpoint.folder import write_folder
 from pulse_train.checkpoint.format import Checkpoint
+from pulse_train.checkpoint.manifest import Checksums
 from pulse_train.checkpoint.model_card import CARD, training_part
 from pulse_train.checkpoint.portable import as_json
 from pulse_train.checkpoint.stacks import stacked, stacks_of
@@ -56,15 +57,15 @@ def export_checkpoint(
     into the base that it names, unless `adapter_only`. The card has the test scores of `run`.
     `cache` is the value of `--data-cache-path`, where the base's fingerprint may be.
     """
-    chosen = checkpoint.manifest["export_dtypes"]
+    chosen = checkpoint.manifest.export_dtypes
     dtypes = {name: DTYPES[dtype or chosen[name]] for name in checkpoint.shapes}
     entries = entries_of(checkpoint.tensors(), checkpoint.shapes, dtypes)
-    if checkpoint.manifest["identity"]["adapter"] is None:
-        entries = stacked(entries, checkpoint.manifest.get("stacks", {}))
+    if checkpoint.manifest.identity.adapter is None:
+        entries = stacked(entries, checkpoint.manifest.stacks or {})
         config_files = exported_files(checkpoint, None, run)
         files = model_files(entries, config_files, checkpoint.passed_through())
         return write_folder(output, files, earlier)
-    names = checkpoint.manifest.get("adapter_names") or _older_adapter_names(checkpoint)
+    names = checkpoint.manifest.adapter_names or _older_adapter_names(checkpoint)
     weights = [entry._replace(name=name) for entry in entries for name in names[entry.name]]
     use = AdapterUse.of(checkpoint.config_files(), [weight.name for weight in weights])
     files = {**exported_files(checkpoint, use, run), "adapter_model.safetensors": weights}
@@ -106,14 +107,7 @@ def merged_files(
     return model_files(entries, files, passed_through(source))
 
 
-def export_form(source: ModelSource, names: Collection[str]) -> dict[str, Any]:
-    """What a checkpoint stores, so that its export need not ask the model's family."""
-    if source.lora:
-        return {"adapter_names": _adapter_names(source.spec, names)}
-    return {"stacks": stacks_of(source.spec)}
-
-
-def _adapter_names(spec: ModelSpec, names: Collection[str]) -> dict[str, list[str]]:
+def adapter_names(spec: ModelSpec, names: Collection[str]) -> dict[str, list[str]]:
     """PEFT's names for an adapter's tensors. It wants a tied table once for each of two modules."""
     head = table_modules(spec)[1]
     of_head = f"{head}.base_layer.weight" if f"{head}.lora_A.weight" in names else f"{head}.weight"
@@ -126,10 +120,10 @@ def _adapter_names(spec: ModelSpec, names: Collection[str]) -> dict[str, list[st
 def _older_adapter_names(checkpoint: Checkpoint) -> dict[str, list[str]]:
     """Earlier releases stored no names. In their families, names depend on no size or setting."""
     config = {
-        "model_type": checkpoint.manifest["identity"]["settings"]["model_type"],
-        "tie_word_embeddings": checkpoint.manifest["tied"],
+        "model_type": checkpoint.manifest.identity.settings["model_type"],
+        "tie_word_embeddings": checkpoint.manifest.tied,
     }
-    return _adapter_names(spec_of(config, str(checkpoint.folder)), checkpoint.shapes)
+    return adapter_names(spec_of(config, str(checkpoint.folder)), checkpoint.shapes)
 
 
 def published_entries(

@@ -15,12 +15,10 @@ from pulse_train.checkpoint.files import (
     safetensors_chunks,
     write_file,
 )
+from pulse_train.checkpoint.manifest import Checksums
 from pulse_train.checkpoint.model_card import CARD, training_part
 from pulse_train.errors import TrainingError
 from pulse_train.weights import adapter_folder
-
-#: The size and the CRC-32 of each file of an export, by its path in the folder.
-Checksums = dict[str, dict[str, int]]
 
 _WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 #: Either name would make a loader take the folder for something else than the new export is.

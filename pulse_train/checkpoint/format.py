@@ -9,7 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -27,13 +27,13 @@ from pulse_train.checkpoint.files import (
     safetensors_chunks,
     write_file,
 )
+from pulse_train.checkpoint.manifest import VERSION, Checksums, Manifest, upgrade
 from pulse_train.distributed.world import World
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.limits import MAX_MANIFEST_BYTES, read_bytes
 from pulse_train.model.placement import Box, TensorSlice, overlap, slices
 from pulse_train.weights.files import FileWeights
 
-VERSION = 1
 MANIFEST = "checkpoint.json"
 #: The folder of the files that an exported model has beside its weights.
 CONFIG_FILES = "model-files"
@@ -48,10 +48,21 @@ class DamagedCheckpoint(Exception):
     """A checkpoint's files are missing or do not match their checksums."""
 
 
+@dataclass
+class _RankFiles:
+    """What one rank has written of a checkpoint."""
+
+    tensor_file: str
+    #: The keys in `tensor_file`, and the whole shape of each tensor that it has a piece of.
+    keys: list[str] = field(default_factory=list)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    checksums: Checksums = field(default_factory=dict)
+
+
 def write_checkpoint(
     folder: Path,
     tensors: Iterable[Piece],
-    state: dict[str, Any],
+    manifest: Manifest,
     config_files: Mapping[str, bytes],
     world: World,
     passed_through: Sequence[LazyTensor] = (),
@@ -59,12 +70,14 @@ def write_checkpoint(
 ) -> None:
     """Write `folder` atomically. All ranks call this, each with its own `tensors`."""
     draft = folder.with_name(f"{folder.name}.partial")
-    name = f"rank-{world.rank:05d}.safetensors"
-    entries, pieces, files = [], [], {}
+    mine = _RankFiles(f"rank-{world.rank:05d}.safetensors")
+    entries = []
     for kind, part, values in tensors:
-        key = f"{kind}/{part.name}/{','.join(f'{axis.start}:{axis.stop}' for axis in part.box)}"
+        bounds = ",".join(f"{axis.start}:{axis.stop}" for axis in part.box)
+        key = f"{kind}/{part.name}/{bounds}"
         entries.append(LazyTensor(key, tuple(values.shape), torch.float32, values.detach))
-        pieces.append((key, part.shape))
+        mine.keys.append(key)
+        mine.shapes[part.name] = part.shape
 
     def chunks_of(entries: list[LazyTensor]) -> Iterator[Any]:
         for chunk in safetensors_chunks(entries):
@@ -101,51 +114,61 @@ def write_checkpoint(
             draft.mkdir(parents=True)
             for companion, content in config_files.items():
                 path = f"{CONFIG_FILES}/{companion}"
-                files[path] = write_file(draft / path, [content])
+                mine.checksums[path] = write_file(draft / path, [content])
     with together():
-        files[name] = write_file(draft / name, chunks_of(entries))
+        mine.checksums[mine.tensor_file] = write_file(draft / mine.tensor_file, chunks_of(entries))
         if passed_through and world.rank == 0:
             chunks = chunks_of(list(passed_through))
-            files[PASSED_THROUGH] = write_file(draft / PASSED_THROUGH, chunks)
-    written = world.gather((name, files, pieces))
+            mine.checksums[PASSED_THROUGH] = write_file(draft / PASSED_THROUGH, chunks)
+    written = world.gather(mine)
     with together():
         if world.rank == 0:
-            manifest = {
-                "version": VERSION,
-                **state,
-                "files": {path: sums for _, files, _ in written for path, sums in files.items()},
-                "shapes": {k.split("/")[1]: shape for *_, pieces in written for k, shape in pieces},
-                "pieces": {name: [key for key, _ in pieces] for name, _, pieces in written},
-            }
-            text = json.dumps({**manifest, "crc32": _crc(manifest)}, indent=1)
+            text = _manifest_text(manifest, written)
             write_file(draft / MANIFEST, [text.encode()])
             publish(draft, folder)
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        """Reads only the manifest. Raises `DamagedCheckpoint`."""
-        self.folder = folder
-        try:
-            content = read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES)
-            self.manifest: dict[str, Any] = json.loads(content)
-            version, crc = self.manifest["version"], self.manifest.pop("crc32", None)
-            as_ours = crc == _crc(self.manifest | {"version": VERSION})
-            # If only the version keeps the checksum from matching, a bit of it has flipped.
-            newer = version > VERSION and not as_ours
-            intact = version == VERSION and as_ours
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            raise DamagedCheckpoint(f"{MANIFEST} is missing or unreadable") from None
-        if newer:
+def _manifest_text(manifest: Manifest, written: Sequence[_RankFiles]) -> str:
+    """Add what each rank has written to `manifest`, and return it as JSON with a checksum."""
+    files: Checksums = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    pieces = {}
+    for rank in written:
+        files |= rank.checksums
+        shapes |= rank.shapes
+        pieces[rank.tensor_file] = rank.keys
+    stored = replace(manifest, files=files, shapes=shapes, pieces=pieces).as_stored()
+    return json.dumps({**stored, "crc32": _crc(stored)}, indent=1)
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    try:
+        stored = json.loads(read_bytes(folder / MANIFEST, MAX_MANIFEST_BYTES))
+        version, crc = stored["version"], stored.pop("crc32", None)
+        # If only the version keeps the checksum from matching, a bit of it has flipped.
+        written_as_our_version = crc == _crc(stored | {"version": VERSION})
+        if version > VERSION and not written_as_our_version:
             raise UserError(f"{folder} was written by a newer pulse-train. Upgrade to read it.")
-        if not intact:
+        if version != VERSION or not written_as_our_version:
             raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
-        self.iteration: int = self.manifest["progress"]["iteration"]
-        self.shapes = {name: tuple(shape) for name, shape in self.manifest["shapes"].items()}
+        return upgrade(stored)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise DamagedCheckpoint(f"{MANIFEST} is missing or unreadable") from None
+
+
+class Checkpoint:
+    """A checkpoint on disk, opened for reading."""
+
+    def __init__(self, folder: Path) -> None:
+        """Read only the manifest. Raises `DamagedCheckpoint`."""
+        self.folder = folder
+        self.manifest = _read_manifest(folder)
+        self.iteration = self.manifest.progress.iteration
+        self.shapes = self.manifest.shapes
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Verify the checksums of one rank's share of the files. Raises `DamagedCheckpoint`."""
-        for name, expected in list(self.manifest["files"].items())[rank::ranks]:
+        for name, expected in list(self.manifest.files.items())[rank::ranks]:
             try:
                 found = checksum(self.folder / name)
             except FileNotFoundError:
@@ -158,18 +181,18 @@ class Checkpoint:
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
 
     def config_files(self) -> dict[str, bytes]:
-        names = [name for name in self.manifest["files"] if name.startswith(f"{CONFIG_FILES}/")]
+        names = [name for name in self.manifest.files if name.startswith(f"{CONFIG_FILES}/")]
         return {name.partition("/")[2]: (self.folder / name).read_bytes() for name in names}
 
     def passed_through(self) -> list[LazyTensor]:
-        if PASSED_THROUGH not in self.manifest["files"]:
+        if PASSED_THROUGH not in self.manifest.files:
             return []
         files = FileWeights([self.folder / PASSED_THROUGH])
         return copies_of(files, files.tensors)
 
     def tensors(self, kind: str = "weight") -> "CheckpointTensors":
         pieces = defaultdict(list)
-        for file, keys in self.manifest["pieces"].items():
+        for file, keys in self.manifest.pieces.items():
             for key in keys:
                 its_kind, name, bounds = key.split("/")
                 if its_kind == kind:
@@ -184,7 +207,7 @@ _MAPPED_BYTES = 64 << 20
 
 @dataclass
 class CheckpointTensors:
-    """A source of weights, or of one of Adam's moments."""
+    """Reads any slice of a checkpoint's weights, or of one kind of its optimizer's tensors."""
 
     folder: Path
     pieces: Mapping[str, list[tuple[Path, str, Box]]]
@@ -195,7 +218,8 @@ class CheckpointTensors:
         values = torch.empty(tuple(map(len, part.box)), dtype=torch.float32)
         missing = values.numel()
         for file, key, box in self.pieces[part.name]:
-            if common := overlap(box, part.box):
+            common = overlap(box, part.box)
+            if common:
                 piece = self._open(file).get_slice(key)[slices(common, box)]
                 self._mapped += piece.nbytes
                 values[slices(common, part.box)] = piece
@@ -213,5 +237,5 @@ class CheckpointTensors:
         return self._opened[file]
 
 
-def _crc(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+def _crc(stored: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(stored, sort_keys=True).encode())

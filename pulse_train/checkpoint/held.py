@@ -21,7 +21,7 @@ class HeldCheckpoint(Checkpoint):
     def __init__(self, checkpoint: Checkpoint, stack: ExitStack) -> None:
         vars(self).update(vars(checkpoint))
         links = Path(stack.enter_context(TemporaryDirectory(prefix="pulse-train-")))
-        for name in (MANIFEST, *self.manifest["files"]):
+        for name in (MANIFEST, *self.manifest.files):
             try:
                 file = stack.enter_context((self.folder / name).open("rb"))
             except OSError as error:

@@ -18,13 +18,18 @@ def folder_for(run: Path, iteration: int) -> Path:
     return run / "checkpoints" / f"iter_{iteration:07d}"
 
 
+def step_of(folder: Path) -> int:
+    """The step in the name of a checkpoint's folder."""
+    return int(folder.name.removeprefix("iter_"))
+
+
 def checkpoints_in(path: Path) -> list[Path]:
     """List checkpoints, oldest first. `path` is a run, its `checkpoints` or one checkpoint."""
     if (path / MANIFEST).exists():
         return [path]
     parent = path / "checkpoints" if (path / "checkpoints").is_dir() else path
     found = [folder for folder in parent.glob("iter_*") if _NAME.fullmatch(folder.name)]
-    return sorted(found, key=lambda folder: int(folder.name[5:]))
+    return sorted(found, key=step_of)
 
 
 def newest_intact(folders: list[Path], world: World | None = None) -> Checkpoint:
@@ -68,7 +73,7 @@ def _open_verified(folder: Path, world: World | None) -> Checkpoint | DamagedChe
 def set_aside_after(run: Path, iteration: int) -> None:
     """Rename the checkpoints after `iteration`, which are damaged, and delete unfinished ones."""
     for folder in checkpoints_in(run):
-        if int(folder.name[5:]) > iteration:
+        if step_of(folder) > iteration:
             folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
     for draft in run.glob("checkpoints/iter_*.partial"):
         if _NAME.fullmatch(draft.stem):
@@ -78,7 +83,7 @@ def set_aside_after(run: Path, iteration: int) -> None:
 def prune(run: Path, limit: int, best: int | None) -> None:
     """Keep the newest `limit` checkpoints, that of step `best`, and any with a user's files."""
     for folder in checkpoints_in(run)[:-limit]:
-        if int(folder.name[5:]) != best and _holds_only_a_checkpoint(folder):
+        if step_of(folder) != best and _holds_only_a_checkpoint(folder):
             # Renamed first: a kill must not leave half a checkpoint under a good name.
             doomed = folder.rename(folder.with_name(f"{folder.name}.partial"))
             # On NFS, a file that `eval` or `chat` has open keeps its folder from being removed.
@@ -87,7 +92,7 @@ def prune(run: Path, limit: int, best: int | None) -> None:
 
 def _holds_only_a_checkpoint(folder: Path) -> bool:
     try:
-        ours = {MANIFEST, *Checkpoint(folder).manifest["files"]}
+        ours = {MANIFEST, *Checkpoint(folder).manifest.files}
     except (DamagedCheckpoint, UserError):
         return False
     files = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())

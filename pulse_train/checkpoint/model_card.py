@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from pulse_train.checkpoint.format import Checkpoint
+from pulse_train.checkpoint.manifest import Manifest
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.options import flag
@@ -40,7 +41,7 @@ def card_head(base: ModelFolder | None, adapter: bool, load: str | None = None) 
     metadata: dict[str, Any] = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["pulse-train", *["lora"] * adapter],
+        "tags": ["pulse-train", "lora"] if adapter else ["pulse-train"],
     }
     origin = f"the checkpoint {_code(load)}" if load else "random weights"
     if base:
@@ -60,56 +61,78 @@ def card_of(
 
     A checkpoint of the first release has stored no `head`.
     """
-    config, progress = checkpoint.manifest["config"], checkpoint.manifest["progress"]
+    manifest = checkpoint.manifest
     if head is None:
-        name = None if config["from_scratch"] else config["model"]
+        name = None if manifest.config["from_scratch"] else manifest.config["model"]
         base = ModelFolder(name, "--model", Path(name)) if name else None
-        head = card_head(base, adapter_use is not None, config["load"])
-    data = [
-        (
-            _code(name),
-            _code(source),
-            *(f"{own[key]:,}" for key in ("records", "accepted", "tokens")),
-        )
-        for name, facts in data_sets(checkpoint).items()
-        for source, own in facts["sources"].items()
+        head = card_head(base, adapter_use is not None, manifest.config["load"])
+    sections = [
+        adapter_use or "",
+        _training_section(manifest),
+        _data_table(checkpoint),
+        _scores_table(checkpoint, run),
+        _settings_table(manifest.config),
     ]
-    lines, shown = validation_scores(checkpoint), ["loss", "perplexity"]
-    tests = _logged_scores(run, "test") if run else []
-    lines += [line for line in tests if line["iteration"] == checkpoint.iteration]
-    if any("examples" in line for line in lines):
-        shown[1:] = [key for key in ["reward_accuracy"] if key in lines[-1]]
-    scores = [
-        (_code(line["name"]), line["iteration"], *(_number(line.get(key)) for key in shown))
+    return head.partition(_USE)[0] + "".join(sections).encode()
+
+
+def _training_section(manifest: Manifest) -> str:
+    config, progress = manifest.config, manifest.progress
+    text = (
+        f"{_TRAINING}\nThese are the weights after step {progress.iteration:,}. The run had "
+        f"then seen {progress.samples:,} samples with {progress.tokens:,} tokens.\n"
+    )
+    if config["load"] and config["finetune"]:
+        text += f"It began with the weights of {_code(config['load'])}.\n"
+    if manifest.identity.custom_loss:
+        text += "A Python function took the place of the objective's loss.\n"
+    if progress.start_was_better:
+        text += f"\n**{start_notice(progress)}**\n"
+    return text
+
+
+def _data_table(checkpoint: Checkpoint) -> str:
+    rows = []
+    for name, facts in data_sets(checkpoint).items():
+        for source, counts in facts["sources"].items():
+            numbers = [f"{counts[key]:,}" for key in ("records", "accepted", "tokens")]
+            rows.append([_code(name), _code(source), *numbers])
+    header = ["set", "source", "read", "accepted", "tokens"]
+    return _table("Data at the run's last start", header, rows)
+
+
+def _scores_table(checkpoint: Checkpoint, run: Path | None) -> str:
+    lines = validation_scores(checkpoint)
+    if run:
+        tests = _logged_scores(run, "test")
+        lines += [line for line in tests if line["iteration"] == checkpoint.iteration]
+    columns = ["loss"]
+    # The loss of a preference objective is a mean over examples, and has no perplexity.
+    if not any("examples" in line for line in lines):
+        columns.append("perplexity")
+    elif "reward_accuracy" in lines[-1]:
+        columns.append("reward_accuracy")
+    rows = [
+        [_code(line["name"]), line["iteration"], *(_number(line.get(key)) for key in columns)]
         for line in lines
     ]
+    return _table("Scores", ["set", "step", *columns], rows)
+
+
+def _settings_table(config: dict[str, Any]) -> str:
     if config.get("objective", "sft") != "sft":
         config = config | {"overlong": "drop"}
     if not config.get("router_aux_loss_coef"):
         config = config | {"router_aux_loss_scope": None}
-    settings = [(_code(flag(key)), _value(config[key])) for key in _SETTINGS if config.get(key)]
-    own_loss = checkpoint.manifest["identity"].get("objective") != config.get("objective")
-    text = (
-        f"{_TRAINING}\nThese are the weights after step {progress['iteration']:,}. The run had "
-        f"then seen {progress['samples']:,} samples with {progress['tokens']:,} tokens.\n"
-        + f"It began with the weights of {_code(config['load'])}.\n"
-        * bool(config["load"] and config["finetune"])
-        + "A Python function took the place of the objective's loss.\n" * own_loss
-        + start_notice(Progress.from_manifest(checkpoint.manifest), "\n**{}**\n")
-        + _table(
-            "Data at the run's last start", ["set", "source", "read", "accepted", "tokens"], data
-        )
-        + _table("Scores", ["set", "step", *shown], scores)
-        + _table("Settings", ["flag", "value"], settings)
-    )
-    return head.partition(_USE)[0] + ((adapter_use or "") + text).encode()
+    rows = [(_code(flag(key)), _value(config[key])) for key in _SETTINGS if config.get(key)]
+    return _table("Settings", ["flag", "value"], rows)
 
 
-def start_notice(progress: Progress, form: str = "{}") -> str:
-    """Say in `form` that the starting model was better than this step. If it was not, nothing."""
+def start_notice(progress: Progress) -> str:
+    """Say that the starting model was better than this step. If it was not, return nothing."""
     if not progress.start_was_better:
         return ""
-    return form.format(
+    return (
         f"The starting model was better: its validation loss was {progress.start_loss:.4f}, and "
         f"that of step {progress.iteration:,} is {progress.validation_loss:.4f}."
     )
@@ -136,16 +159,17 @@ def data_summary(run: Path) -> dict[str, Any]:
 
 def data_sets(checkpoint: Checkpoint) -> dict[str, Any]:
     """The account of each data set. Earlier releases kept it only in the run directory."""
-    if "data" in checkpoint.manifest:
-        return checkpoint.manifest["data"]
+    if checkpoint.manifest.data is not None:
+        return checkpoint.manifest.data
     run = _run_of(checkpoint)
     return data_summary(run) if run else {}
 
 
 def validation_scores(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     """Each set's score before training, and its newest score up to this checkpoint."""
-    if "scores" in checkpoint.manifest:
-        return list(checkpoint.manifest["scores"])
+    if checkpoint.manifest.earlier_release is None:
+        return list(checkpoint.manifest.progress.scores)
+    # Earlier releases kept them only in the run's log.
     found, run = {}, _run_of(checkpoint)
     for line in _logged_scores(run, "validation") if run else []:
         if line["iteration"] <= checkpoint.iteration:

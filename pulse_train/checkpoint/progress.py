@@ -1,8 +1,8 @@
 """How far a run has come."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 from pulse_train.results import Score
 
@@ -12,8 +12,10 @@ class Progress:
     """The step, the position in the data, and the validation so far. A checkpoint stores it."""
 
     iteration: int = 0
+    #: The state of the source of examples: where in the data the next step starts.
     epoch: int = 0
     offset: int = 0
+    #: What all steps so far have trained on.
     samples: int = 0
     tokens: int = 0
     #: The last validation's iteration, and its loss on the first set.
@@ -29,23 +31,6 @@ class Progress:
     validation_samples: int | None = 0
     #: For the model card: each validation set's score before the first step, and its newest.
     scores: list[dict[str, Any]] = field(default_factory=list)
-
-    @classmethod
-    def from_manifest(cls, manifest: dict[str, Any]) -> Self:
-        return cls(
-            **manifest["progress"],
-            validations_since_best=manifest.get("validations_since_best", 0),
-            start_loss=manifest.get("start_loss"),
-            validation_samples=manifest.get("validation_samples"),
-            scores=manifest.get("scores", []),
-        )
-
-    def manifest_entries(self) -> dict[str, Any]:
-        """Released readers of version 1 fail on a new key in `progress`, but not beside it."""
-        progress = asdict(self)
-        later_keys = "validations_since_best", "start_loss", "validation_samples", "scores"
-        beside = {key: progress.pop(key) for key in later_keys}
-        return {"progress": progress, **beside}
 
     @property
     def improved(self) -> bool:
@@ -73,6 +58,11 @@ class Progress:
 
     def forget_best(self) -> None:
         self.best, self.best_loss, self.validations_since_best = None, None, 0
+
+    def forget_validation(self) -> None:
+        """Forget all validation losses, because those to come cannot be compared with them."""
+        self.forget_best()
+        self.validation_loss, self.start_loss, self.scores = None, None, []
 
     def out_of_patience(self, patience: int | None) -> bool:
         """Whether `--early-stopping-patience` ends the run here."""

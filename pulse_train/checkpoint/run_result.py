@@ -1,11 +1,12 @@
 """Which step a run gives as its result, also when the checkpoint of its best step is lost."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from pulse_train.checkpoint.format import Checkpoint, DamagedCheckpoint
 from pulse_train.checkpoint.manager import checkpoints_in, fault_of, folder_for
+from pulse_train.checkpoint.manifest import Manifest
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.distributed.world import World
@@ -26,8 +27,8 @@ def best_step(run: Path) -> int | None:
     """The step with the lowest validation loss, if the run was asked to export that one."""
     with suppress(DamagedCheckpoint, IndexError):
         manifest = Checkpoint(checkpoints_in(run)[-1]).manifest
-        if manifest["config"]["load_best_model_at_end"]:
-            return manifest["progress"]["best"]
+        if manifest.config["load_best_model_at_end"]:
+            return manifest.progress.best
     return None
 
 
@@ -38,7 +39,8 @@ def result_checkpoints(path: Path) -> list[Path]:
         return folders
     step = exported_step(path)
     assert step is not None
-    if (folder := folder_for(path, step)) not in folders:
+    folder = folder_for(path, step)
+    if folder not in folders:
         raise UserError(
             f"The result of {path} is its step {step}, and {folder} is gone. Use "
             f"{path / 'model'}, which has those weights, or name another checkpoint."
@@ -51,7 +53,8 @@ def replace_lost_best(run: Path, progress: Progress, world: World) -> str | None
     if progress.best is None:
         return None
     lost = folder_for(run, progress.best)
-    if (fault := fault_of(lost, world)) is None:
+    fault = fault_of(lost, world)
+    if fault is None:
         return None
     note = f"WARNING: {lost} had the lowest validation loss, {progress.best_loss:.4f}, but {fault}."
     progress.best, progress.best_loss = None, None
@@ -67,20 +70,20 @@ def _validated_checkpoints(run: Path, last: int) -> list[tuple[float, int]]:
     manifests = []
     for folder in checkpoints_in(run):
         with suppress(DamagedCheckpoint):
-            if (checkpoint := Checkpoint(folder)).iteration <= last:
+            checkpoint = Checkpoint(folder)
+            if checkpoint.iteration <= last:
                 manifests.append(checkpoint.manifest)
     found = []
     for manifest in manifests:
-        progress = Progress.from_manifest(manifest)
-        progress.best_loss = None
-        if progress.improved and _validation(manifest) == _validation(manifests[-1]):
-            assert progress.validation_loss is not None
-            found.append((progress.validation_loss, progress.iteration))
+        step, loss = manifest.progress.iteration, manifest.progress.validation_loss
+        validated = step > 0 and manifest.progress.validated == step
+        comparable = _validation(manifest) == _validation(manifests[-1])
+        if validated and comparable and loss is not None and math.isfinite(loss):
+            found.append((loss, step))
     return sorted(found)
 
 
-def _validation(manifest: dict[str, Any]) -> list[object]:
+def _validation(manifest: Manifest) -> list[object]:
     """What two validation losses must have in common to be compared."""
-    flags = [manifest["config"].get(name) for name in ("eval_iters", *ObjectiveOptions.LOSS_FIELDS)]
-    identity = manifest["identity"]
-    return [identity.get("validation"), identity.get("loss_function"), *flags]
+    flags = [manifest.config.get(name) for name in ("eval_iters", *ObjectiveOptions.LOSS_FIELDS)]
+    return [manifest.identity.validation, manifest.identity.loss_function, *flags]

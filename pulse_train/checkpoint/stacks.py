@@ -2,24 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial, reduce
-from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from pulse_train.checkpoint.files import LazyTensor
+from pulse_train.checkpoint.manifest import Stack
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import tensor_specs
-
-
-class Stack(TypedDict):
-    """A checkpoint stores these as JSON, so that its export needs no model family."""
-
-    shape: list[int]
-    transposed: bool
-    #: The names of the tensors in it, expert after expert.
-    parts: list[str]
 
 
 def stacks_of(spec: ModelSpec) -> dict[str, Stack]:

@@ -75,7 +75,7 @@ def _export_checkpoint(checkpoint: Checkpoint, config: ExportConfig, finished: P
     """If `checkpoint` is the result of the run `finished`, the card has that run's test scores."""
     name = f"model_{checkpoint.iteration:07d}{'_merged' * config.merge}"
     output = _new_folder(config, _run_of(checkpoint) / name)
-    is_adapter = checkpoint.manifest["identity"]["adapter"] is not None
+    is_adapter = checkpoint.manifest.identity.adapter is not None
     if not is_adapter and (config.merge or config.adapter_only):
         given = "--merge" if config.merge else "--adapter-only"
         raise UserError(f"{given}: {checkpoint.folder} holds a whole model. Leave the flag out.")
@@ -104,8 +104,8 @@ def _run_of(checkpoint: Checkpoint) -> Path:
 
 def _point_to_the_best(checkpoint: Checkpoint, merge: bool) -> None:
     """A run that has not finished stands for its newest step, which may not be its best so far."""
-    best = checkpoint.manifest["progress"]["best"]
-    asked = checkpoint.manifest["config"]["load_best_model_at_end"]
+    best = checkpoint.manifest.progress.best
+    asked = checkpoint.manifest.config["load_best_model_at_end"]
     if asked and best not in (None, checkpoint.iteration):
         folder = folder_for(_run_of(checkpoint), best)
         command = ["pulse-train", "export", str(folder), *["--merge"] * merge]

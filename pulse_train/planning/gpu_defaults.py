@@ -1,13 +1,9 @@
 """On GPUs, `train` takes what `plan` ranks first for each option that the user has left open."""
 
 import math
-from contextlib import suppress
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from pulse_train.checkpoint.format import Checkpoint, DamagedCheckpoint
-from pulse_train.checkpoint.manager import checkpoints_in
 from pulse_train.config.options import amended, explicit
 from pulse_train.config.plan import PlanConfig
 from pulse_train.config.runs import TrainConfig
@@ -20,7 +16,6 @@ from pulse_train.planning.estimator.ranking import GIB, fits, host_room, leanest
 from pulse_train.planning.estimator.search import Estimate, estimates
 from pulse_train.planning.estimator.step_size import larger_step
 from pulse_train.planning.hardware import Hardware
-from pulse_train.run.directory import gpu_memory_at
 
 #: The process groups exist before the choice, so these count as given even at their defaults.
 _SIZES = tuple(f"{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert"))
@@ -100,21 +95,6 @@ def fixed_by(user: dict[str, Any], config: TrainConfig) -> TrainConfig:
     if lookup(user, "zero_optimization.cpu_offload") is False:
         config = amended(config, offload_optimizer=config.offload_optimizer)
     return config
-
-
-def earlier_run(config: TrainConfig) -> EarlierRun | None:
-    """Read the newest readable manifest. Whether the run may resume is checked later."""
-    places = [place for place in (config.save, not config.finetune and config.load) if place]
-    for place in places:
-        with suppress(OSError):
-            for folder in reversed(checkpoints_in(Path(place).expanduser())):
-                with suppress(DamagedCheckpoint, UserError):
-                    checkpoint = Checkpoint(folder)
-                    stored = checkpoint.manifest["config"]
-                    size = gpu_memory_at(folder.resolve().parent.parent, checkpoint.iteration)
-                    # Each rank has written one file of pieces.
-                    return EarlierRun(stored, len(checkpoint.manifest["pieces"]), size)
-    return None
 
 
 def _kept(job: Job, cluster: PlanConfig, earlier: EarlierRun | None) -> Estimate | None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-SAMPLES = "samples.jsonl"
+from pulse_train.run.logs import SAMPLES
 
 
 class SampleReply(NamedTuple):

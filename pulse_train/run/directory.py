@@ -8,24 +8,36 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from pulse_train.atomic import keep_as_orig, write_atomically
-from pulse_train.checkpoint.manager import checkpoints_in
+from pulse_train.checkpoint.manager import checkpoints_in, step_of
 from pulse_train.checkpoint.progress import Progress
-from pulse_train.config.parsing import to_yaml
-from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import TrainingError
 from pulse_train.launch.environment import command_process
 from pulse_train.printing import show
-from pulse_train.reporting.replies import SAMPLES
-from pulse_train.run.logs import LOGS, cut_log, repair_log
+from pulse_train.run.logs import LOGS, SAMPLES, cut_log, repair_log
 from pulse_train.run.provenance import provenance
 from pulse_train.run_record import RECORD, encode_record, intact_record
 
 #: The format version of `run.json` and of each line in `metrics.jsonl` and `eval.jsonl`.
 VERSION = 1
+
+
+@dataclass(frozen=True)
+class StartConditions:
+    """What `run.json` keeps of each start, beside its time and its software."""
+
+    #: The name of the kernels in use. Other kernels round differently.
+    kernels: str
+    #: The GPU memory of one rank, in GiB, that the layout was chosen for. 0 if none was chosen.
+    gpu_memory: float
+    #: The commit of each `NAME@REVISION` that the run reads from the hub.
+    hub_commits: dict[str, str]
 
 
 class RunDirectory:
@@ -34,72 +46,72 @@ class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record: dict[str, Any] = {"version": VERSION, "id": secrets.token_hex(8), "starts": []}
-        #: The GPU memory of one rank, in GiB, that the layout was chosen for. 0 if none was chosen.
-        self.gpu_memory = 0.0
-        #: The commit of each `NAME@REVISION` that the run reads from the hub.
-        self.hub_commits: dict[str, str] = {}
+
+    @property
+    def status(self) -> str | None:
+        """What `set_status` last recorded. A run that has never begun has none."""
+        return self.record.get("status")
 
     def open(self) -> None:
         """Read the record of the earlier starts, if there is an intact one."""
         self.record = intact_record(self.path) or self.record
 
-    def begin(
-        self,
-        config: TrainConfig,
-        settings: dict[str, Any],
-        progress: Progress,
-        idle: bool,
-        kernels: str,
-        resumes: bool,
-    ) -> None:
-        """Record this start, and delete the metrics of the steps that will run again."""
-        path, iteration = self.path, progress.iteration
-        if (path / RECORD).exists() and intact_record(path) is None:
-            show(f"{path / RECORD} is damaged. The run writes a new one.", file=sys.stderr)
-            keep_as_orig(path / RECORD, path)
-        elif resumes and not (path / RECORD).exists():
-            show(f"{path / RECORD} is missing. The run writes a new one.", file=sys.stderr)
-        start = {"iteration": iteration, "kernels": kernels, "gpu_memory": self.gpu_memory}
-        start |= {"hub_commits": self.hub_commits, "process": command_process()}
+    def record_start(self, iteration: int, conditions: StartConditions, resumes: bool) -> None:
+        """Add this start to `run.json`, and mark the run as running."""
+        file = self.path / RECORD
+        if file.exists() and intact_record(self.path) is None:
+            show(f"{file} is damaged. The run writes a new one.", file=sys.stderr)
+            keep_as_orig(file, self.path)
+        elif resumes and not file.exists():
+            show(f"{file} is missing. The run writes a new one.", file=sys.stderr)
+        start = {"iteration": iteration, **asdict(conditions), "process": command_process()}
         self.record["starts"].append(start | provenance())
         self.set_status("running", iteration)
+
+    def write_configs(self, options: dict[str, Any], deepspeed_settings: dict[str, Any]) -> None:
+        """Write the run's two config files. A `config.yaml` that the user has edited is kept."""
+        file, last_crc = self.path / "config.yaml", self.record.get("config_crc32")
+        config_yaml = yaml.safe_dump(options, sort_keys=False, allow_unicode=True)
+        crc = zlib.crc32(config_yaml.encode())
+        self.record["config_crc32"] = crc
+        with writing(self.path):
+            if file.exists() and zlib.crc32(file.read_bytes()) not in (last_crc, crc):
+                keep_as_orig(file, self.path)
+            _write_text(file, config_yaml)
+            self.write_record()
+            settings = json.dumps(deepspeed_settings, indent=2) + "\n"
+            _write_text(self.path / "deepspeed.resolved.json", settings)
+
+    def rewind_logs(self, progress: Progress, resumes: bool) -> None:
+        """Delete the lines of the steps that will run again."""
         self.repair_logs()
-        with writing(path):
-            # An `idle` start takes no step. It keeps the old config, which trained the model.
-            if not (idle and (path / "config.yaml").exists()):
-                self._write_config(to_yaml(config))
-                _write_text(path / "deepspeed.resolved.json", json.dumps(settings, indent=2) + "\n")
-            for name, last in (("metrics.jsonl", iteration), ("eval.jsonl", progress.validated)):
-                found = cut_log(path / name, -1 if last is None else last)
-                # A run that began with --load has no lines for the steps before that.
-                logged = last is not None and last > self.record["starts"][0]["iteration"]
-                if resumes and logged and found != last:
+        last_steps = {"metrics.jsonl": progress.iteration, "eval.jsonl": progress.validated}
+        # A run that began with --load has no lines for the steps before that.
+        first_start = self.record["starts"][0]["iteration"]
+        with writing(self.path):
+            for name, last in last_steps.items():
+                found = cut_log(self.path / name, -1 if last is None else last)
+                was_logged = last is not None and last > first_start
+                if resumes and was_logged and found != last:
                     show(
-                        f"{path / name} has lost lines up to step {last}. Training needs none.",
+                        f"{self.path / name} has lost lines up to step {last}. "
+                        "Training needs none.",
                         file=sys.stderr,
                     )
-            if (path / SAMPLES).exists():
-                cut_log(path / SAMPLES, iteration or -1)
+            if (self.path / SAMPLES).exists():
+                cut_log(self.path / SAMPLES, progress.iteration or -1)
 
     def repair_logs(self) -> None:
         for name in LOGS:
             with writing(self.path / name):
                 repair_log(self.path / name)
 
-    def _write_config(self, text: str) -> None:
-        """Write `config.yaml`. If the user has written or edited the one that is there, keep it."""
-        file, ours = self.path / "config.yaml", self.record.get("config_crc32")
-        self.record["config_crc32"] = crc = zlib.crc32(text.encode())
-        if file.exists() and zlib.crc32(file.read_bytes()) not in (ours, crc):
-            keep_as_orig(file, self.path)
-        _write_text(file, text)
-        self.write_record()
-
     def kernels_before(self) -> str:
         """The kernels that computed the step we resume from. In a new run, the current ones."""
         *earlier, newest = self.record["starts"]
         before = [start for start in earlier if start["iteration"] < newest["iteration"]]
-        return [newest, *before][-1].get("kernels", "torch")
+        start = before[-1] if before else newest
+        return start.get("kernels", "torch")
 
     def set_status(self, status: str, iteration: int, reason: str | None = None) -> None:
         """`status` is `running`, `stopped`, `failed` or `finished`. Job scripts read it."""
@@ -128,7 +140,10 @@ class RunDirectory:
 
     def sync(self) -> None:
         """Flush the metrics to disk, so that a power cut cannot keep a checkpoint without them."""
-        for name in ("metrics.jsonl", "eval.jsonl", *[SAMPLES] * (self.path / SAMPLES).exists()):
+        names = ["metrics.jsonl", "eval.jsonl"]
+        if (self.path / SAMPLES).exists():
+            names.append(SAMPLES)
+        for name in names:
             with writing(self.path / name), (self.path / name).open("a") as file:
                 os.fsync(file.fileno())
 
@@ -148,7 +163,7 @@ def record_failure(path: Path, reason: str, process: str) -> None:
         directory.open()
         record = directory.record
         if record["status"] == "running" and record["starts"][-1]["process"] == process:
-            saved = [int(folder.name[5:]) for folder in checkpoints_in(path)]
+            saved = [step_of(folder) for folder in checkpoints_in(path)]
             directory.set_status("failed", max(saved, default=0), reason)
 
 

@@ -2,13 +2,9 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
-from pulse_train.checkpoint.format import Checkpoint, DamagedCheckpoint
-from pulse_train.checkpoint.manager import checkpoints_in
-from pulse_train.config.runs import RunOptions, TrainConfig
+from pulse_train.config.runs import RunOptions
 from pulse_train.distributed.world import World
 from pulse_train.errors import UserError
 from pulse_train.launch.environment import process_info
@@ -58,18 +54,3 @@ def shared_folders(
                 "Name one with --revision, or as NAME@COMMIT."
             )
     return folders
-
-
-def earlier_choices(config: TrainConfig, world: World) -> EarlierChoices | None:
-    """The choices of the checkpoint that this run will start from. Rank 0 looks for it."""
-    with world.together():
-        found = _read_choices(config) if world.rank == 0 else None
-    return world.gather(found)[0]
-
-
-def _read_choices(config: TrainConfig) -> EarlierChoices | None:
-    for place in filter(None, (config.save, config.load)):
-        for folder in reversed(checkpoints_in(Path(place).expanduser())):
-            with suppress(DamagedCheckpoint):
-                return EarlierChoices.of(Checkpoint(folder).manifest)
-    return None

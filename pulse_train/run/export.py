@@ -8,24 +8,27 @@ from typing import Any
 
 from pulse_train.atomic import keep_as_orig
 from pulse_train.checkpoint.export import export_checkpoint
-from pulse_train.checkpoint.folder import Checksums, changed_files, is_weight_file
+from pulse_train.checkpoint.folder import changed_files, is_weight_file
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.checkpoint.manager import folder_for, newest_intact
-from pulse_train.checkpoint.model_card import CARD
-from pulse_train.checkpoint.progress import Progress
-from pulse_train.config.runs import TrainConfig
+from pulse_train.checkpoint.manifest import Checksums
+from pulse_train.checkpoint.model_card import CARD, training_part
+from pulse_train.config.resolved import ResolvedConfig
+from pulse_train.errors import UserError
 from pulse_train.hub import ModelFolder
 from pulse_train.printing import show
 from pulse_train.run.directory import RunDirectory, writing
+from pulse_train.run_record import is_run
 
 
 class RunExport:
-    """Only rank 0 uses this."""
+    """Writes and repairs `model/`, and notes its step in `run.json`. Only rank 0 uses this."""
 
     def __init__(
-        self, directory: RunDirectory, config: TrainConfig, base: ModelFolder | None
+        self, directory: RunDirectory, config: ResolvedConfig, base: ModelFolder | None
     ) -> None:
-        self._directory, self._config, self._base = directory, config, base
+        self._directory, self._config, self._base = directory, config.checkpoints, base
+        self._cache = config.data.data_cache_path
         self.folder = directory.path / "model"
 
     @property
@@ -44,7 +47,7 @@ class RunExport:
         if not recorded:
             # A run of the first release has no record of its export.
             flags = "export_dtype", "load_best_model_at_end"
-            same = all(last.manifest["config"][name] == getattr(config, name) for name in flags)
+            same = all(last.manifest.config[name] == getattr(config, name) for name in flags)
             return step if same else None
         same = (
             step in (recorded["iteration"], recorded.get("lost_best"))
@@ -63,9 +66,29 @@ class RunExport:
             "dtype": self._config.export_dtype,
             "adapter_only": self._config.adapter_only,
             "lost_best": lost_best,
-            "start_was_better": Progress.from_manifest(checkpoint.manifest).start_was_better,
+            "start_was_better": checkpoint.manifest.progress.start_was_better,
             "files": files,
         }
+        self._directory.write_record()
+
+    def check_folder(self, folder: Path) -> None:
+        """Refuse to export into a folder that holds anything but an earlier export."""
+        if self._base and folder == self._base.path.resolve():
+            raise UserError(f"{folder} is the model that this run starts from. Export elsewhere.")
+        if folder.name == "model" and is_run(folder.parent):
+            raise UserError(f"{folder} belongs to the run in {folder.parent}. Export elsewhere.")
+        occupied = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))
+        if occupied and not training_part(folder / CARD):
+            raise UserError(f"{folder} exists and is not empty. Export to a new folder.")
+
+    def write_to(self, checkpoint: Checkpoint, folder: Path) -> None:
+        """Export to a folder of the user's choice.
+
+        What this run has exported there is replaced. Other files are kept, as `NAME.orig` if
+        the export needs their names.
+        """
+        exports = self._directory.record.setdefault("other_exports", {})
+        exports[str(folder)] = self._export(checkpoint, folder, exports.get(str(folder)))
         self._directory.write_record()
 
     def spare_weights_of(self, step: int) -> None:
@@ -121,5 +144,5 @@ class RunExport:
             adapter_only=adapter_only or self._config.adapter_only,
             base=self._base,
             run=self._directory.path,
-            cache=self._config.data_cache_path,
+            cache=self._cache,
         )

@@ -13,18 +13,61 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filelock import SoftFileLease, Timeout
 
-from pulse_train.distributed.mesh import World
+from pulse_train.config.runs import TrainConfig
+from pulse_train.distributed.world import World, explaining_lost_contact
 from pulse_train.errors import UserError
+from pulse_train.launch.environment import command_process
 from pulse_train.launch.failure import abort
 from pulse_train.printing import show
+from pulse_train.run.directory import RunDirectory, record_failure
+from pulse_train.run.foreign_files import refuse_foreign_files
 
 #: How long to wait for an ending run's lock, and for a new file to reach other hosts.
 _PATIENCE_S = 5
 #: This is stored in the lease, and filelock refuses a lease that has another value.
 _LEASE_S = 30
+
+
+@contextmanager
+def open_directory(config: TrainConfig, world: World) -> Iterator[RunDirectory]:
+    """Lock `--save` for this run, and record there if the run fails.
+
+    Without that flag, the metrics go to a temporary folder.
+    """
+    if config.save is None:
+        with TemporaryDirectory(prefix="pulse-train-") as scratch:
+            yield RunDirectory(Path(scratch))
+        return
+    directory = RunDirectory(Path(config.save).expanduser())
+    with _removing_if_unused(directory.path, world), lock_directory(directory.path, world):
+        with world.together():
+            if world.rank == 0:
+                refuse_foreign_files(directory.path, config)
+                directory.open()
+        process = world.broadcast(command_process())
+        try:
+            with explaining_lost_contact(world.timeout):
+                yield directory
+        except (Exception, KeyboardInterrupt) as error:
+            record_failure(directory.path, str(error) or type(error).__name__, process)
+            raise
+
+
+@contextmanager
+def _removing_if_unused(path: Path, world: World) -> Iterator[None]:
+    """A run that is refused before it has written anything leaves no new folder behind."""
+    is_new = world.rank == 0 and not os.path.exists(path)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if is_new and os.listdir(path) == [".lock"]:
+                (path / ".lock").unlink()
+                path.rmdir()
 
 
 @contextmanager

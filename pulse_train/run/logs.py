@@ -7,8 +7,9 @@ from typing import Any
 
 from pulse_train.atomic import keep_as_orig, publish
 from pulse_train.printing import show
-from pulse_train.reporting.replies import SAMPLES
 
+#: The log of the replies to `--sample-prompts`.
+SAMPLES = "samples.jsonl"
 #: Each log, and the keys beside `iteration` that its readers rely on.
 LOGS = {
     "metrics.jsonl": {"loss", "tokens", "supervised_tokens", "step_time_s"},

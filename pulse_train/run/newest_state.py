@@ -11,7 +11,7 @@ from pulse_train.checkpoint.export import export_checkpoint
 from pulse_train.checkpoint.folder import write_folder
 from pulse_train.checkpoint.format import MANIFEST
 from pulse_train.checkpoint.held import newest_held
-from pulse_train.checkpoint.manager import checkpoints_in
+from pulse_train.checkpoint.manager import checkpoints_in, step_of
 from pulse_train.checkpoint.run_result import best_step, exported_step
 from pulse_train.config.options import amended
 from pulse_train.config.runs import RunOptions
@@ -51,7 +51,7 @@ def newest_model(
             notes = [f"The model is that of step {checkpoint.iteration}, in {checkpoint.folder}."]
             model = Path(stack.enter_context(TemporaryDirectory()), checkpoint.folder.name)
             with together():
-                if checkpoint.manifest["identity"]["adapter"] is None:
+                if checkpoint.manifest.identity.adapter is None:
                     write_folder(model, checkpoint.config_files())
                     weights = checkpoint.tensors()
                 else:
@@ -109,7 +109,7 @@ def _notes_on_export(run: Path) -> list[str]:
     finished = record["status"] == "finished"
     best = finished and (step < record["iteration"] or step == best_step(run))
     notes = [f"The model is that of step {step}{', the best' * best}, in {run / 'model'}."]
-    newest = max((int(folder.name[5:]) for folder in checkpoints_in(run)), default=0)
+    newest = max((step_of(folder) for folder in checkpoints_in(run)), default=0)
     if not finished and newest > step:
         notes.append(
             f"WARNING: The run has gone on to step {newest}. For that step, give "

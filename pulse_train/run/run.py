@@ -1,146 +1,129 @@
-"""A run: a model on an engine, with its run directory, checkpoints and export."""
+"""The stored side of a run: the checkpoint that it starts from, and what it saves and exports.
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
-from functools import partial
+A `Run` builds no model and takes no step. Its owner hands it the engine whenever weights are
+loaded or saved, and advances `progress`. Every owner calls `restore` and `begin`, and then `save`
+and `export` as it likes. The built-in loop also knows its number of steps, and so uses `plan`,
+`earlier_result` and `final`.
+"""
+
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from threading import Event
 from typing import Any
 
-from torch import nn
-
 from pulse_train.checkpoint import manager
-from pulse_train.checkpoint.background import BackgroundWriter
-from pulse_train.checkpoint.format import Checkpoint, Piece, write_checkpoint
-from pulse_train.checkpoint.model_card import data_summary, start_notice
+from pulse_train.checkpoint.format import Checkpoint
+from pulse_train.checkpoint.model_card import data_summary, validation_scores
 from pulse_train.checkpoint.progress import Progress
-from pulse_train.checkpoint.run_result import replace_lost_best
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.data.templates.base import Template
-from pulse_train.distributed.device import keep_freed_memory
-from pulse_train.distributed.world import World, explaining_lost_contact
+from pulse_train.distributed.world import World
 from pulse_train.engine.engine import STATE_KINDS, Engine
-from pulse_train.errors import TrainingError, UserError
-from pulse_train.launch.environment import command_process
+from pulse_train.errors import UserError
+from pulse_train.model.config import ModelConfig
 from pulse_train.model.placement import WeightSource
 from pulse_train.replies import LossFunction
 from pulse_train.results import TrainResult
-from pulse_train.run.checkpoint_contents import CheckpointContents
-from pulse_train.run.directory import RunDirectory, record_failure
+from pulse_train.run.checkpoints import CheckpointContents, CheckpointSaver
+from pulse_train.run.directory import RunDirectory, StartConditions, writing
 from pulse_train.run.downloads import fetch_model
 from pulse_train.run.export import RunExport
-from pulse_train.run.foreign_files import refuse_foreign_files
-from pulse_train.run.lock import lock_directory
-from pulse_train.run.loss_identity import loss_fingerprint
-from pulse_train.run.resume import (
-    adapter_identity,
-    find_start,
-    forget_other_scores,
+from pulse_train.run.final_model import FinalModel
+from pulse_train.run.identity import (
+    change_of_rope_flags,
+    check_same_model,
+    check_same_run,
     identity_of,
+    validation_has_changed,
 )
-from pulse_train.trainer.setup import RunSetup
-
-
-@contextmanager
-def run_directory(setup: RunSetup) -> Iterator[Path]:
-    """Lock `--save` for this run. Without that flag, use a temporary folder for the metrics."""
-    if setup.config.save is None:
-        with TemporaryDirectory(prefix="pulse-train-") as scratch:
-            yield Path(scratch)
-    else:
-        path = Path(setup.config.save).expanduser()
-        world = setup.mesh.world
-        with lock_directory(path, world):
-            with world.together():
-                if world.rank == 0:
-                    refuse_foreign_files(path, setup.config)
-            process = world.broadcast(command_process())
-            try:
-                with explaining_lost_contact(world.timeout):
-                    yield path
-            except (Exception, KeyboardInterrupt) as error:
-                record_failure(path, str(error) or type(error).__name__, process)
-                raise
+from pulse_train.run.lock import appears
+from pulse_train.run.loss_identity import loss_fingerprint
+from pulse_train.run.resume_point import ResumePoint
+from pulse_train.weights.model_source import ModelSource
 
 
 class Run:
+    """A run in its directory. All ranks make one, and call each method together."""
+
     def __init__(
         self,
-        setup: RunSetup,
-        path: Path,
-        template: Template | None,
-        data_fingerprint: str | None,
+        config: ResolvedConfig,
+        world: World,
+        directory: RunDirectory,
+        resume: ResumePoint,
+        source: ModelSource,
+        model_config: ModelConfig,
+        template: Template | None = None,
+        data_fingerprint: str | None = None,
         loss_function: LossFunction | None = None,
     ) -> None:
-        """Find the checkpoint to start from, and check that it fits. No weight is loaded yet."""
-        self.setup, self.config, self.world = setup, setup.config, setup.mesh.world
-        self.directory, self._keeps = RunDirectory(path), setup.config.save is not None
-        source = setup.model_source
-        fetch_model(source, self.world, fingerprint=True)
-        self.directory.hub_commits = source.folders.commits
-        self._contents = CheckpointContents(setup, template)
-        self._export = RunExport(self.directory, self.config, source.folder)
+        """Check that the checkpoint of `resume` fits this run. No weight is loaded yet."""
+        self.config, self.world, self.directory, self.resume = config, world, directory, resume
+        self._source, self._options = source, config.checkpoints
+        fetch_model(source, world, fingerprint=True)
         # A function may read values that differ between the ranks, so that of rank 0 counts.
-        of_loss = loss_fingerprint(loss_function) if loss_function and not self.world.rank else None
-        loss_identity = self.world.broadcast(of_loss)
-        with self.world.together():
-            if self.world.rank == 0:
-                self.directory.open()
-            self.identity = identity_of(
-                self.config,
-                weights=source.fingerprint(),
-                model=source.corner_fingerprint(),
-                loss_function=loss_identity,
-                tokenizer=source.tokenizer.fingerprint,
-                template=template.jinja if template else None,
-                data=data_fingerprint,
-            ) | {
-                "objective": self.config.objective + " with a loss function" * bool(loss_function),
-                "adapter": adapter_identity(source),
-                "settings": source.spec.checkpoint_identity(),
-                "template_date": template.date.isoformat() if template and template.date else None,
-            }
-        save = path if self._keeps else None
-        self._start = find_start(
-            self.config, save, self.identity, self._contents.shapes, source, self.world
+        of_loss = loss_fingerprint(loss_function) if loss_function and world.rank == 0 else None
+        of_loss = world.broadcast(of_loss)
+        with world.together():
+            self.identity = identity_of(config, source, template, data_fingerprint, of_loss)
+        self._contents = CheckpointContents(
+            config, source, model_config, template, resume.checkpoint, world.rank
         )
-        self.progress, start = self._start.progress, self._start
-        #: The manifest of the checkpoint whose run this one continues, if there is one.
-        resumes = start.checkpoint and (start.own or not self.config.finetune)
-        self.resumed_manifest = start.checkpoint.manifest if start.checkpoint and resumes else None
-        self._saved = self.progress.iteration if self._start.own else None
-        with self.world.together():
+        self.progress = _starting_progress(resume)
+        #: What `begin` tells the user about the starting point.
+        self._notes = [resume.note] if resume.note else []
+        if resume.checkpoint:
+            self._notes += self._check(resume.checkpoint)
+        with world.together():
             _ = source.weights  # This refuses an adapter whose base has changed.
-        self._contents.start_from(start.checkpoint)
+        self._contents.read_constants()
+
         #: Whether the run has no step left to take. `plan` finds that out.
         self.idle = False
         self._total: int | None = None
-        #: The step of `model/`, if an earlier start has exported what this one would.
-        self._exported: int | None = None
-        #: The best step, if its checkpoint is lost.
-        self._lost_best: int | None = None
-        self._writer: BackgroundWriter | None = None
+        self._saved_step = self.progress.iteration if resume.own else None
+        limit = config.checkpoints.save_total_limit
+        self._saver = CheckpointSaver(self._contents, directory, limit, world)
+        self._export = RunExport(directory, config, source.folder)
+        self.final = FinalModel(
+            config.checkpoints, world, directory, self.progress, self._saver, self._export
+        )
+
+    def _check(self, checkpoint: Checkpoint) -> list[str]:
+        """Refuse a checkpoint that does not fit. Return notices of the changes since."""
+        shapes = self._contents.shapes
+        check_same_model(checkpoint, self.identity, shapes, self._source, self.resume.own)
+        if self.resume.continues:
+            return check_same_run(checkpoint, self.identity, self.config, self.progress)
+        change = change_of_rope_flags(checkpoint.manifest, self.identity, self.config)
+        return [f"They were trained {change}."] if change else []
 
     def plan(self, total: int, validation: str | None = None) -> None:
         """Find out whether any of `total` steps are left. Call this before `begin`.
 
         `validation` is the fingerprint of the data that chooses the best checkpoint.
         """
-        start, progress, self._total = self._start, self.progress, total
-        self.idle = start.own and progress.iteration >= total
-        if self.idle:
-            start.notes = [
+        progress, own, before = self.progress, self.resume.own, self.resume.manifest
+        self._total = total
+        self.identity.validation = validation
+        has_scores = progress.validation_loss is not None
+        if own and progress.iteration >= total:
+            self.idle = True
+            self._notes = [
                 f"This run has taken {progress.iteration} steps and has none left. To train "
                 "more, raise --epochs or --train-iters; to try other flags, choose a new --save."
             ]
-        else:
-            self.identity["validation"] = validation
-            start.notes += forget_other_scores(start, self.config, self.identity)
-        if start.own and progress.out_of_patience(self.config.early_stopping_patience):
+        elif has_scores and before and validation_has_changed(before, self.identity, self.config):
+            progress.forget_validation()
+            self._notes.append(
+                "The validation has changed, so the search for the best step starts afresh."
+            )
+        if own and progress.out_of_patience(self.config.stopping.early_stopping_patience):
             self.idle = True
-            start.notes = [
+            self._notes = [
                 f"This run has stopped early, after {progress.iteration} steps. To train "
                 "more, raise --early-stopping-patience; to try other flags, choose a new --save."
             ]
@@ -150,200 +133,182 @@ class Run:
 
         `tests` has the fingerprint of each test set.
         """
-        world, progress, last = self.world, self.progress, self._start.checkpoint
+        world, last = self.world, self.resume.checkpoint
         tested = self.directory.record.get("tests", {}) == tests
         self.directory.record["tests"] = dict(tests)
-        finished = self.idle and self._export.finished_at(progress.iteration)
-        if not world.broadcast(finished):
+        if not (self.idle and last and self.final.is_done(last, tests, tested)):
             return None
-        assert last is not None
-        self._exported = world.broadcast(self._export.step_if_current(self._final_step(), last))
-        if self._exported is None or not world.broadcast(tested):
-            step = self._final_step() if self._exported is None else self._exported
-            folder = manager.folder_for(self.directory.path, step)
-            if (fault := manager.fault_of(folder, world)) is None:
-                return None
-            if self._exported is None:
-                raise UserError(
-                    f"{folder} cannot be exported with these flags: {fault}. Restore it, or give "
-                    f"the flags that the run finished with. {self._export.folder} is unharmed."
-                )
-            if tests:
-                world.print(
-                    f"The test sets are not scored, because {folder} is lost: {fault}. "
-                    f"`pulse-train eval --model {self.directory.path}` scores the exported model.",
-                    file=sys.stderr,
-                )
         with world.together():
             if world.rank == 0:
                 self.directory.repair_logs()
                 self._export.repair()
-        world.print(*self._start.notes)
-        world.print(f"The model of step {self._exported} is in {self._export.folder}")
-        return TrainResult(progress.iteration, finished=True, model=self._export.folder)
+        world.print(*self._notes)
+        world.print(f"The model of step {self.final.exported_step} is in {self.final.folder}")
+        return TrainResult(self.progress.iteration, finished=True, model=self.final.folder)
 
-    def start(self, model: nn.Module) -> None:
-        """Start the engine on `model`, and load this rank's share of the weights."""
-        start, setup = self._start, self.setup
-        self.engine = engine = Engine(model, self.config, setup.settings, setup.mesh)
-        self.load_weights()
-        if start.checkpoint and start.with_optimizer:
+    def restore(self, engine: Engine) -> None:
+        """Load this rank's share of the weights and, if the run resumes, of the optimizer."""
+        self.load_weights(engine)
+        resume = self.resume
+        if resume.checkpoint and resume.continues and (resume.own or self._options.load_optim):
             for kind in STATE_KINDS[1:]:
-                engine.load(kind, start.checkpoint.tensors(kind))
-            engine.restore(start.checkpoint.manifest["optimizer"])
-        if self.world.device.type == "cpu":
-            keep_freed_memory()
+                engine.load(kind, resume.checkpoint.tensors(kind))
+            engine.restore(resume.checkpoint.manifest.optimizer)
 
-    def begin(self) -> None:
+    def load_weights(self, engine: Engine, other: WeightSource | None = None) -> None:
+        """Load the weights that this start goes on from, or else `other` in their place."""
+        source, checkpoint = self._source, self.resume.checkpoint
+        if other:
+            trained = frozen = other
+        else:
+            trained = checkpoint.tensors() if checkpoint else source.weights
+            # An adapter's checkpoint does not hold its base.
+            frozen = source.weights if source.lora else trained
+        engine.load_frozen(frozen)
+        engine.load("weight", trained)
+
+    def begin(
+        self, deepspeed_settings: dict[str, Any], kernels: str, gpu_memory: float = 0
+    ) -> None:
         """Record this start in the run directory, and clear away what follows its checkpoint."""
-        own, setup, directory = self._start.own, self.setup, self.directory
-        self.world.print(*self._start.notes)
+        self.world.print(*self._notes)
         with self.world.together():
             if self.world.rank == 0:
-                manager.set_aside_after(directory.path, self.progress.iteration)
-                directory.begin(
-                    self.config, setup.settings, self.progress, self.idle, setup.kernels, own
-                )
-                self._contents.data_sets = data_summary(directory.path)
-                before = directory.kernels_before()
-                if own and not self.idle and before != setup.kernels:
-                    self.world.print(
-                        f"The kernels were {before} and are now {setup.kernels}, so this run "
-                        "agrees with one that never stopped within rounding, and not bit for bit."
-                    )
+                conditions = StartConditions(kernels, gpu_memory, self._source.folders.commits)
+                self._record_start(conditions, deepspeed_settings)
         if not self.idle and self.progress.best != self.progress.iteration:
-            self._check_best()
+            self.final.check_best()
 
-    def load_weights(self, other: WeightSource | None = None) -> None:
-        """Load the weights that this start goes on from, or else `other` in their place."""
-        source, checkpoint = self.setup.model_source, self._start.checkpoint
-        weights = other or (checkpoint.tensors() if checkpoint else source.weights)
-        self.engine.load_frozen(other or (source.weights if source.lora else weights))
-        self.engine.load("weight", weights)
+    def _record_start(
+        self, conditions: StartConditions, deepspeed_settings: dict[str, Any]
+    ) -> None:
+        directory, own = self.directory, self.resume.own
+        manager.set_aside_after(directory.path, self.progress.iteration)
+        directory.record_start(self.progress.iteration, conditions, resumes=own)
+        # A start that takes no step keeps the old config, which trained the model.
+        if not (self.idle and (directory.path / "config.yaml").exists()):
+            directory.write_configs(self.config.stored(), deepspeed_settings)
+        directory.rewind_logs(self.progress, resumes=own)
+        self._contents.data_sets = data_summary(directory.path)
+        before = directory.kernels_before()
+        if own and not self.idle and before != conditions.kernels:
+            self.world.print(
+                f"The kernels were {before} and are now {conditions.kernels}, so this run "
+                "agrees with one that never stopped within rounding, and not bit for bit."
+            )
 
-    @contextmanager
-    def saving(self) -> Iterator[None]:
+    def template_changed(self) -> None:
+        """Have later checkpoints and exports store the chat template as it is now."""
+        self._saver.wait()
+        self._contents.forget_config_files()
+
+    def saving(self) -> AbstractContextManager[None]:
         """Allow saves in the background within this block. It ends only when they have."""
-        if not (self._keeps and self.config.async_save) or self.idle:
-            yield
-            return
-        with self.world.together():
-            # The writer's thread must not use the tokenizer, and no save should wait for it.
-            _ = self._contents.config_files
-        self._writer = writer = BackgroundWriter(self.world)
-        try:
-            yield
-            writer.wait()
-        except BaseException as error:
-            # A second Ctrl-C asks to stop without saving.
-            earlier = writer.close(cancel=isinstance(error, KeyboardInterrupt))
-            if isinstance(earlier, TrainingError) and isinstance(error, TrainingError):
-                raise earlier from None
-            raise
-        else:
-            writer.close()
-        finally:
-            self._writer = None
+        if self._options.save is not None and self._options.async_save and not self.idle:
+            return self._saver.asynchronously()
+        return nullcontext()
 
-    def after_step(self) -> None:
+    def after_step(self, engine: Engine) -> None:
         """Raise the error of a write that has failed, and get ready if the next step is saved."""
-        if self._writer is None:
-            return
-        self._writer.poll()
-        coming, interval = self.progress.iteration + 1, self.config.save_interval
-        if interval and coming % interval == 0 and coming != self._total:
-            self._writer.reserve(partial(self._contents.live, self.engine))
+        self._saver.poll()
+        next_step, interval = self.progress.iteration + 1, self._options.save_interval
+        # The last step is not saved in the background.
+        if interval and next_step % interval == 0 and next_step != self._total:
+            self._saver.reserve(engine)
 
-    def save(self, background: bool = False) -> None:
-        """Write a checkpoint of this iteration, unless there is one.
+    def save(self, engine: Engine, background: bool = False) -> Path | None:
+        """Write a checkpoint of this step, unless there is one. Without `--save`, return None.
 
         It is on disk when this returns. In the `background`, its state may only have been copied.
         """
-        self._wait_for_write()
+        self._saver.wait()
         progress = self.progress
-        if not self._keeps or self._saved == progress.iteration:
-            return
-        if progress.improved:
-            progress.best, progress.best_loss = progress.iteration, progress.validation_loss
-        state = {
-            **progress.manifest_entries(),
-            "optimizer": self.engine.state(),
-            "identity": self.identity,
-            "config": asdict(self.config),
-            **self._contents.description(progress.iteration),
-        }
-        pieces, write = self._contents.live(self.engine), partial(self._write, state)
-        if background and self._writer:
-            self._writer.start(pieces, write)
-        else:
-            write(pieces, self.world, None)
-        self._saved = progress.iteration
-
-    def _write(
-        self, state: dict[str, Any], pieces: Sequence[Piece], world: World, cancelled: Event | None
-    ) -> None:
-        """This may run in a thread beside later steps, so it reads nothing that they change."""
-        contents, path, progress = self._contents, self.directory.path, state["progress"]
-        with world.together():
-            if world.rank == 0:
-                self.directory.sync()
-        folder = manager.folder_for(path, progress["iteration"])
-        tensors, copies = [*pieces, *contents.unchanging()], contents.passed_through()
-        write_checkpoint(folder, tensors, state, contents.config_files, world, copies, cancelled)
-        with world.together():
-            if world.rank == 0 and self.config.save_total_limit:
-                manager.prune(path, self.config.save_total_limit, progress["best"])
-
-    def _wait_for_write(self) -> None:
-        if self._writer:
-            self._writer.wait()
-
-    def _check_best(self) -> None:
-        """If the run is to export its best step and that checkpoint is lost, take the next best."""
-        best = self.progress.best
-        if not (self._keeps and self.config.load_best_model_at_end and best):
-            return
-        if note := replace_lost_best(self.directory.path, self.progress, self.world):
-            self._lost_best = best
-            self.world.print(note, file=sys.stderr)
-            with self.world.together():
-                if self.world.rank == 0:
-                    self._export.spare_weights_of(best)
-
-    def _final_step(self) -> int:
-        progress, wants_best = self.progress, self._keeps and self.config.load_best_model_at_end
-        best = progress.best if wants_best and not progress.improved else None
-        return best or progress.iteration
-
-    def load_final_weights(self) -> int:
-        """Go back to the best checkpoint if the flags ask for it. Return the weights' step."""
-        self._wait_for_write()
-        if self._exported is None and self._final_step() != self.progress.iteration:
-            self._check_best()
-        step = self._final_step() if self._exported is None else self._exported
-        if step != self.progress.iteration:
-            folder = manager.folder_for(self.directory.path, step)
-            with self.world.together():
-                weights = Checkpoint(folder).tensors()
-            self.engine.load("weight", weights)
-        return step
-
-    def export(self, iteration: int) -> Path | None:
-        """Write `model/` from the checkpoint of `iteration`, unless it is that export."""
-        if not self._keeps:
+        if self._options.save is None:
             return None
-        self._wait_for_write()
-        with self.world.together():
-            if self.world.rank == 0 and self._exported is None:
-                self._export.write(iteration, self._lost_best)
-            elif self.world.rank == 0:
-                self._export.repair()
-        return self._export.folder
+        if self._saved_step != progress.iteration:
+            if progress.improved:
+                progress.best, progress.best_loss = progress.iteration, progress.validation_loss
+            if self.world.broadcast(self.directory.status == "finished"):
+                # A user's loop has gone on after `export`, so `model/` is no longer the result.
+                self._set_status("running")
+            manifest = self._contents.manifest(progress, self.identity, engine)
+            self._saver.save(manifest, engine, background)
+            self._saved_step = progress.iteration
+        return manager.folder_for(self.directory.path, progress.iteration)
 
-    def remark_on(self, iteration: int) -> str:
-        """Say so if the starting model had a lower validation loss than step `iteration`."""
-        progress = self.progress
-        if iteration != progress.iteration and self.world.rank == 0:
-            manifest = Checkpoint(manager.folder_for(self.directory.path, iteration)).manifest
-            progress = Progress.from_manifest(manifest)
-        return start_notice(progress)
+    def export(self, engine: Engine, folder: Path | None = None) -> Path:
+        """Write the current weights as a Hugging Face model or adapter, and return its folder.
+
+        Without a `folder`, this saves the step, writes the run's `model/` and finishes the run.
+        """
+        if folder is not None:
+            folder = folder.expanduser().resolve()
+            if folder != self.final.folder.resolve():
+                self._export_to(engine, folder)
+                return folder
+        if self.save(engine) is None:
+            raise UserError("Name a folder for the export, or give the config a `save` folder.")
+        self.final.export(self.progress.iteration)
+        self._set_status("finished")
+        return self.final.folder
+
+    def _export_to(self, engine: Engine, folder: Path) -> None:
+        with self.world.together():
+            if self.world.rank == 0:
+                self._export.check_folder(folder)
+        with (
+            self._current_weights(engine, scratch_in=folder.parent) as checkpoint,
+            self.world.together(),
+        ):
+            if self.world.rank == 0:
+                self._export.write_to(Checkpoint(checkpoint), folder)
+
+    @contextmanager
+    def _current_weights(self, engine: Engine, scratch_in: Path) -> Iterator[Path]:
+        """Yield a checkpoint of this step: the saved one, or a temporary one without moments."""
+        world, step = self.world, self.progress.iteration
+        self._saver.wait()
+        if self._saved_step == step:
+            yield manager.folder_for(self.directory.path, step)
+            return
+        scratch = scratch_in / f".pulse-train-export-{world.broadcast(secrets.token_hex(8))}"
+        try:
+            with world.together(), writing(scratch_in):
+                if world.rank == 0:
+                    scratch.mkdir(parents=True)
+            with world.together():
+                if not appears(scratch):
+                    raise UserError(
+                        f"Rank {world.rank} does not see the {scratch_in} of rank 0. Export to a "
+                        "file system that all hosts share."
+                    )
+            manifest = self._contents.manifest(self.progress, self.identity, engine)
+            pieces = self._contents.engine_pieces(engine, kinds=["weight"])
+            self._contents.write(scratch / "weights", manifest, pieces, world)
+            yield scratch / "weights"
+        finally:
+            if world.rank == 0:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def close(self) -> None:
+        """Mark the run as stopped at its last checkpoint, unless it has ended in another way."""
+        self._saver.wait()
+        with self.world.together():
+            if self.world.rank == 0 and self.directory.status == "running":
+                self.directory.set_status("stopped", self._saved_step or 0)
+
+    def _set_status(self, status: str) -> None:
+        with self.world.together():
+            if self.world.rank == 0:
+                self.directory.set_status(status, self.progress.iteration)
+
+
+def _starting_progress(resume: ResumePoint) -> Progress:
+    if not (resume.checkpoint and resume.continues):
+        return Progress()
+    progress = deepcopy(resume.checkpoint.manifest.progress)
+    progress.scores = validation_scores(resume.checkpoint)
+    if not resume.own:
+        # The best checkpoint stays behind in the other run's directory.
+        progress.forget_best()
+    return progress

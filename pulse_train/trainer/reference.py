@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.checkpoint.manager import checkpoints_in, newest_intact
+from pulse_train.checkpoint.manifest import ReferenceRecord
 from pulse_train.checkpoint.reference_file import ReferenceFile
 from pulse_train.checkpoint.run_result import result_checkpoints
 from pulse_train.config.rope import ROPE_FIELDS
@@ -29,8 +30,8 @@ from pulse_train.losses.base import SideSums
 from pulse_train.model.placement import TensorSlice, WeightSource
 from pulse_train.run.directory import writing
 from pulse_train.run.downloads import fetch_model, shared_folders
-from pulse_train.run.run import Run
 from pulse_train.trainer.batch_builder import BatchBuilder
+from pulse_train.trainer.run_on_engine import RunOnEngine
 from pulse_train.weights.model_source import ModelSource, resolve_model
 from pulse_train.weights.reference import (
     Reference,
@@ -101,25 +102,22 @@ def _read(corpus: PreferenceCorpus, number: int, mismatched: bool) -> Example:
 
 
 class ReferencePass:
-    def __init__(self, trainer: Run) -> None:
+    def __init__(self, trainer: RunOnEngine) -> None:
         """Settle which model is the reference, before any weights are loaded."""
         self._trainer, self._world, self._weights = trainer, trainer.world, None
-        manifest: dict[str, Any] = trainer.resumed_manifest or {"identity": {}, "config": {}}
+        resume = trainer.run.resume
         #: The reference's fingerprint, and the checkpoint that it comes from, if from one.
-        self._record: dict[str, Any] | None = manifest["identity"].get("reference")
-        named = trainer.config.reference_model or manifest["config"].get("reference_model")
+        self._record = resume.manifest.identity.reference if resume.manifest else None
+        named = trainer.config.reference_model or resume.options.get("reference_model")
         # A resumed run needs the model that it started from only if values are missing.
         if named or self._record is None:
             self._weights = self._open()
         assert self._record is not None
-        # Release 0.2.0 had one file for all precisions. Its values count for the run's last one.
-        stored = manifest["identity"].get("reference")
-        old = stored.get("unnamed_precision", _precision(manifest["config"])) if stored else None
-        trainer.identity["reference"] = self._record | {"unnamed_precision": old}
-        precision, fingerprint = trainer.config.precision, self._record["fingerprint"]
+        trainer.run.identity.reference = self._record
+        precision, fingerprint = trainer.config.precision, self._record.fingerprint
         self._file = ReferenceFile(trainer.directory.path, f"{fingerprint}-{precision}")
         self._unnamed = None
-        if old == precision:
+        if self._record.unnamed_precision == precision:
             self._unnamed = ReferenceFile(trainer.directory.path, fingerprint)
 
     def run(
@@ -141,7 +139,7 @@ class ReferencePass:
             return None
         world.print(f"reference: {count} log-probabilities to compute, {len(table)} stored")
         # A new run has just loaded the model that it starts from.
-        loaded = trainer.resumed_manifest is None and not trainer.config.reference_model
+        loaded = not trainer.run.resume.continues and not trainer.config.reference_model
         if not loaded:
             trainer.load_weights(self._weights or self._open())
         with monitor.during_training():
@@ -168,27 +166,29 @@ class ReferencePass:
             if folders := world.broadcast(folders):
                 checkpoint = newest_intact(folders, world)
                 reference.weights = _Overlaid(checkpoint, reference.weights)
-                reference.settings.append(checkpoint.manifest["files"])
+                reference.settings.append(checkpoint.manifest.files)
         with world.together():
             fingerprint = reference.fingerprint(cache_folder(config)) if world.rank == 0 else None
         fingerprint = world.broadcast(fingerprint)
-        if self._record and self._record["fingerprint"] != fingerprint:
-            if folder := self._record["checkpoint"]:
+        if self._record and self._record.fingerprint != fingerprint:
+            if folder := self._record.checkpoint:
                 remedy = f"It was {folder}. Give a copy of that with --load and --finetune"
             else:
                 remedy = "Give the --model and --reference-model as they were then"
             raise UserError(
                 f"This run began with another reference model. {remedy}, or choose a new --save."
             )
-        folder = checkpoint and str(checkpoint.folder.resolve())
-        self._record = {"fingerprint": fingerprint, "checkpoint": folder}
+        assert fingerprint is not None
+        folder = str(checkpoint.folder.resolve()) if checkpoint else None
+        unnamed_precision = self._record.unnamed_precision if self._record else None
+        self._record = ReferenceRecord(fingerprint, folder, unnamed_precision)
         return reference.weights
 
     def _starting_checkpoints(self) -> list[Path]:
         """Where the run's first weights are, unless they are those of the model."""
         config, policy = self._trainer.config, self._trainer.setup.model_source
         if self._record:
-            if (folder := self._record["checkpoint"]) is None:
+            if (folder := self._record.checkpoint) is None:
                 return []
             if recorded := checkpoints_in(Path(folder)):
                 return recorded
@@ -196,10 +196,6 @@ class ReferencePass:
         if config.load and config.finetune and not is_megatron:
             return result_checkpoints(Path(config.load).expanduser())
         return []
-
-
-def _precision(config: dict[str, Any]) -> str:
-    return next((name for name in ("bf16", "fp16") if config.get(name)), "fp32")
 
 
 @dataclass

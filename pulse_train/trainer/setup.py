@@ -22,11 +22,14 @@ from pulse_train.model.config import DTYPES, ModelConfig
 from pulse_train.model.transformer import Transformer
 from pulse_train.optim.adamw import optimizer_class
 from pulse_train.planning.estimator.sizes import LayerSizes
-from pulse_train.planning.gpu_defaults import earlier_run
+from pulse_train.planning.gpu_defaults import EarlierRun
 from pulse_train.planning.hardware import processes_of
 from pulse_train.planning.resolve import resolve
 from pulse_train.reporting.trackers.tracker import chosen_services
-from pulse_train.run.downloads import earlier_choices, shared_folders
+from pulse_train.run.directory import RunDirectory
+from pulse_train.run.downloads import shared_folders
+from pulse_train.run.lock import open_directory
+from pulse_train.run.resume_point import ResumePoint, find_resume_point
 from pulse_train.trainer.kernel_report import own_kernels, report_kernels
 from pulse_train.weights.model_source import ModelSource
 
@@ -37,6 +40,9 @@ class RunSetup:
     config: TrainConfig
     resolved: ResolvedConfig
     mesh: Mesh
+    #: The run's directory, which stays locked, and the checkpoint that the run starts from.
+    directory: RunDirectory
+    resume: ResumePoint
     model_source: ModelSource
     model_config: ModelConfig
     #: DeepSpeed's config.
@@ -55,13 +61,21 @@ class RunSetup:
 @contextmanager
 def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetup]:
     """Join the other ranks and check the flags. Only `train` has its layout chosen."""
-    with join_world(config) as world, internals.attached(world.device, world.timeout):
+    with (
+        join_world(config) as world,
+        internals.attached(world.device, world.timeout),
+        open_directory(config, world) as directory,
+    ):
         processes = processes_of(world, choose_layout)
         with world.together():
             chosen_services(config)
-            earlier = earlier_run(config) if world.rank == 0 else None
-        earlier = world.broadcast(earlier)
-        folders = shared_folders(config, world, earlier_choices(config, world))
+        resume = find_resume_point(config, world)
+        earlier = (
+            EarlierRun(resume.options, resume.ranks, resume.gpu_memory)
+            if resume.continues
+            else None
+        )
+        folders = shared_folders(config, world, resume.model_choices)
         with world.together():
             resolution = resolve(config, folders, processes, earlier)
             resolved, source, layout = resolution.config, resolution.source, resolution.layout
@@ -79,7 +93,16 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
         world.print(*folders.notes, *resolution.notes, *kernel_notes)
         model_config = model_config_of(source, resolved, mesh)
         setup = RunSetup(
-            config, resolved, mesh, source, model_config, settings, kernels, processes.gpu_memory
+            config,
+            resolved,
+            mesh,
+            directory,
+            resume,
+            source,
+            model_config,
+            settings,
+            kernels,
+            processes.gpu_memory,
         )
         with world.together():
             # Building without memory finds a split that the quantized weights do not allow.

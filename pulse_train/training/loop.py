@@ -11,14 +11,14 @@ from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.optim.schedule import learning_rate
 from pulse_train.reporting.reporter import NullReporter, Reporter
 from pulse_train.results import TrainResult
-from pulse_train.run.run import Run
 from pulse_train.trainer.global_batch import BatchSource, GlobalBatch, score
+from pulse_train.trainer.run_on_engine import RunOnEngine
 from pulse_train.training.callbacks import Callbacks, Verdict
 from pulse_train.training.sample_replies import SampleReplies
 
 
 def train_loop(
-    trainer: Run,
+    trainer: RunOnEngine,
     data: BatchSource,
     monitor: StopMonitor,
     callbacks: Callbacks | None = None,
@@ -83,14 +83,14 @@ def train_loop(
         return _finish(trainer, data, reporter, reason)
 
 
-def _early_end(trainer: Run, callbacks: Callbacks) -> str | None:
+def _early_end(trainer: RunOnEngine, callbacks: Callbacks) -> str | None:
     """Why the run finishes before its last step, if it does."""
     if trainer.progress.out_of_patience(trainer.config.early_stopping_patience):
         return "EARLY_STOPPING"
     return "CALLBACK" if callbacks.verdict is Verdict.FINISH else None
 
 
-def _stop(trainer: Run, reporter: NullReporter, reason: str) -> TrainResult:
+def _stop(trainer: RunOnEngine, reporter: NullReporter, reason: str) -> TrainResult:
     iteration = trainer.progress.iteration
     trainer.save()
     reporter.end("stopped", reason)
@@ -99,7 +99,7 @@ def _stop(trainer: Run, reporter: NullReporter, reason: str) -> TrainResult:
 
 
 def _finish(
-    trainer: Run, data: BatchSource, reporter: NullReporter, reason: str | None
+    trainer: RunOnEngine, data: BatchSource, reporter: NullReporter, reason: str | None
 ) -> TrainResult:
     """Test and export the last weights, or the best."""
     iteration = trainer.load_final_weights()
@@ -115,7 +115,7 @@ def _finish(
 
 
 def _step(
-    trainer: Run, batch: GlobalBatch, total: int, monitor: StopMonitor
+    trainer: RunOnEngine, batch: GlobalBatch, total: int, monitor: StopMonitor
 ) -> tuple[dict[str, Any], list[StopReason]]:
     """Take one step. Returns its metrics, and the reasons that any rank has to stop."""
     progress, scale = trainer.progress, trainer.engine.loss_scale
@@ -152,7 +152,7 @@ def _step(
     return metrics, [stop for stop in StopReason if totals.extra[stop]]
 
 
-def _speed(trainer: Run, batch: GlobalBatch, seconds: float) -> dict[str, float]:
+def _speed(trainer: RunOnEngine, batch: GlobalBatch, seconds: float) -> dict[str, float]:
     """Return the speed metrics. `tflops` is for one rank, and does not count recomputation."""
     flops = batch.flops / seconds / trainer.world.size
     peak = peak_flops(trainer.world.device) if trainer.config.precision != "fp32" else None
@@ -161,7 +161,7 @@ def _speed(trainer: Run, batch: GlobalBatch, seconds: float) -> dict[str, float]
 
 
 def _evaluate(
-    trainer: Run, data: BatchSource, split: str, iteration: int, reporter: NullReporter
+    trainer: RunOnEngine, data: BatchSource, split: str, iteration: int, reporter: NullReporter
 ) -> None:
     progress = trainer.progress
     if split == "validation" and progress.validated == iteration:

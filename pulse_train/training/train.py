@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from pulse_train.config.objective import WITH_REFERENCE
 from pulse_train.config.runs import TrainConfig
@@ -20,13 +19,11 @@ from pulse_train.planning.advice import patience_warning
 from pulse_train.planning.summary import print_summary
 from pulse_train.replies import LossFunction
 from pulse_train.results import TrainResult
-from pulse_train.run.compatibility import as_begun, compatibility_notes
 from pulse_train.run.directory import writing
-from pulse_train.run.run import Run, run_directory
-from pulse_train.run.template_date import template_date
 from pulse_train.trainer.batch_builder import BatchBuilder
 from pulse_train.trainer.reference import ReferencePass
 from pulse_train.trainer.release import closing_engine, free_memory
+from pulse_train.trainer.run_on_engine import RunOnEngine
 from pulse_train.trainer.setup import RunSetup, set_up
 from pulse_train.training.callbacks import Callbacks
 from pulse_train.training.data_sources import refuse_different_data, shared_sources
@@ -44,15 +41,14 @@ def train_as_rank(
     given: GivenData | None = None,
     callbacks: Callbacks | None = None,
 ) -> TrainResult:
-    with set_up(as_begun(config), choose_layout=True) as setup, run_directory(setup) as path:
-        result = _train(setup, path, monitor, loss_function, given, callbacks or Callbacks())
+    with set_up(config, choose_layout=True) as setup:
+        result = _train(setup, monitor, loss_function, given, callbacks or Callbacks())
         free_memory(setup.model_config)
         return result
 
 
 def _train(
     setup: RunSetup,
-    path: Path,
     monitor: StopMonitor,
     loss_function: LossFunction | None,
     given: GivenData | None,
@@ -61,7 +57,7 @@ def _train(
     config, mesh, world = setup.config, setup.mesh, setup.mesh.world
     length = config.seq_length
     assert length is not None
-    date = template_date(config, world)
+    date, path = setup.resume.template_date, setup.directory.path
     sources = shared_sources(config, world, given)
     with world.together():
         batch_sizes(config)  # A mistake in the ramp-up should not wait for the tokenizer.
@@ -79,24 +75,22 @@ def _train(
     if data.train.weights:
         world.print(f"The weights are shares of the {data.train.weighed_by}.")
     prompts = read_prompts(config, data, world)
-    trainer = Run(setup, path, data.template, data.train.fingerprint, loss_function)
-    trainer.directory.gpu_memory = setup.gpu_memory
+    trainer = RunOnEngine(setup, data.template, data.train.fingerprint, loss_function)
     with world.together():
-        resumes = trainer.resumed_manifest is not None
+        resumes = setup.resume.continues
         warnings = check_frozen_tokens(setup.model_source, data, config, resumes)
         world.print(*warnings, file=sys.stderr)
         total = total_steps(config, sampler, trainer.progress)
-        trainer.plan(total, next((corpus.fingerprint for corpus in data.valid.values()), None))
-        if not trainer.idle:
+        trainer.run.plan(total, next((corpus.fingerprint for corpus in data.valid.values()), None))
+        if not trainer.run.idle:
             print_summary(setup, data, sampler, total, trainer.progress.iteration)
         if world.rank == 0:
             with writing(path):
                 data.write_account(path)
     tests = {name: corpus.fingerprint for name, corpus in data.test.items()}
-    if earlier := trainer.earlier_result(tests):
+    if earlier := trainer.run.earlier_result(tests):
         return _with_history(earlier, trainer)
     reference = ReferencePass(trainer) if config.objective in WITH_REFERENCE else None
-    world.print(*compatibility_notes(config, bool(data.train.weights)))
     warnings = patience_warning(setup.resolved.stopping, setup.resolved.validation, total)
     world.print(*warnings, file=sys.stderr)
     with zero_init(setup.settings, mesh):
@@ -106,7 +100,7 @@ def _train(
     trainer.begin()
     table: dict[int, SideSums] = {}
     loss = choose_loss(config, data.has_token_weights, table, loss_function)
-    builder = BatchBuilder(model, loss, config, mesh, trainer.engine.score)
+    builder = BatchBuilder(model, loss, config, mesh, trainer.engine.forward)
     batches, progress = DatasetBatches(data, sampler, builder, config, total), trainer.progress
     with closing_engine(trainer.engine, world):
         stop = None
@@ -121,12 +115,12 @@ def _train(
     return _with_history(result, trainer)
 
 
-def _with_history(result: TrainResult, trainer: Run) -> TrainResult:
+def _with_history(result: TrainResult, trainer: RunOnEngine) -> TrainResult:
     history = trainer.directory.history() if trainer.world.rank == 0 else []
     return replace(result, history=trainer.world.broadcast(history))
 
 
-def _stop_in_reference_pass(trainer: Run, stop: StopReason) -> TrainResult:
+def _stop_in_reference_pass(trainer: RunOnEngine, stop: StopReason) -> TrainResult:
     world, iteration = trainer.world, trainer.progress.iteration
     with world.together():
         if world.rank == 0:

@@ -28,18 +28,6 @@ class EarlierChoices:
     #: The first release passed over an adapter in a folder that also has a `config.json`.
     reads_adapter_beside_model: bool = True
 
-    @classmethod
-    def of(cls, manifest: dict[str, Any]) -> "EarlierChoices":
-        """Read them from a checkpoint's manifest."""
-        source = manifest.get("source", {})
-        return cls(
-            source.get("commits", {}),
-            {name: tuple(shape) for name, shape in manifest["shapes"].items()},
-            manifest["tied"],
-            manifest["config"].get("lora_dropout"),
-            source.get("reads_adapter_beside_model", False),
-        )
-
 
 @dataclass
 class Folders:

@@ -81,7 +81,7 @@ def check_both_ways(folder, held, waited):
         ours, theirs = (Checkpoint(folder_for(folder / name, step)) for name in ("held", "waited"))
         ours.verify()
         for key in ("version", "files", "pieces", "progress", "optimizer"):
-            assert ours.manifest[key] == theirs.manifest[key]
+            assert ours.manifest.as_stored()[key] == theirs.manifest.as_stored()[key]
 
 
 def test_a_late_write_has_the_bytes_of_its_own_step_and_commits_within_a_step(tiny, tmp_path):
@@ -163,7 +163,7 @@ def test_the_best_checkpoint_stays_until_a_better_one_is_whole(tiny, tmp_path):
     assert seen[2] == ["iter_0000001", "iter_0000002.partial"]
     # The stop has waited for the write before its own.
     assert seen[3] == ["iter_0000002", "iter_0000003.partial"]
-    assert Checkpoint(checkpoints_in(tmp_path)[-1]).manifest["progress"]["best"] == 3
+    assert Checkpoint(checkpoints_in(tmp_path)[-1]).manifest.progress.best == 3
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,7 @@ def test_named_templates_are_kept(observed, name):
 def test_an_export_has_the_fingerprint_of_the_tokenizer_that_was_trained(exports, name):
     """Otherwise it could not be scored on data that was prepared for its run."""
     folder = exports[name][0]
-    trained = newest_intact(checkpoints_in(folder.parent)).manifest["identity"]["tokenizer"]
+    trained = newest_intact(checkpoints_in(folder.parent)).manifest.identity.tokenizer
     assert load_tokenizer(str(folder)).fingerprint == trained
 
 

@@ -16,9 +16,10 @@ from pulse_train.data.formats.conversation import Conversation, Notes, Role, Tur
 from pulse_train.data.templates.base import TRAINED
 from pulse_train.data.templates.choice import choose_template
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
+from pulse_train.distributed.world import join_world
 from pulse_train.errors import UserError
 from pulse_train.interop.parsing import parse
-from pulse_train.run import template_date
+from pulse_train.run import resume_point
 from tests.compatibility.releases import RELEASES
 from tests.data.chat_styles import CHATML, LLAMA3, QWEN3, chat_tokenizer, published
 from tests.data.helpers import (
@@ -169,11 +170,11 @@ def train_in_2001(settings):
         def today():
             return date(2001, 2, 3)
 
-    template_date.date = Past
+    resume_point.date = Past
     try:
         train_on_rank(settings)
     finally:
-        template_date.date = date
+        resume_point.date = date
 
 
 def test_a_run_resumes_on_a_later_day_with_a_fresh_cache(tiny, tmp_path, plain):
@@ -187,10 +188,15 @@ def test_a_run_resumes_on_a_later_day_with_a_fresh_cache(tiny, tmp_path, plain):
     assert column(run, "iteration") == [1, 2]
 
 
+def template_date_of(config):
+    with join_world(config) as world:
+        return resume_point.find_resume_point(config, world).template_date
+
+
 def test_a_run_of_the_first_release_keeps_the_day_of_its_first_start(tmp_path):
     run = shutil.copytree(RELEASES[0] / "stored" / "full", tmp_path / "run")
     began = datetime(2001, 2, 3, 12).astimezone().isoformat()
     (run / "run.json").write_text(json.dumps({"starts": [{"time": began}, {"time": "later"}]}))
     config = TrainConfig(model="base", data_path=["data"], load=str(run))
-    assert template_date._stored_date(config) == date(2001, 2, 3)
-    assert template_date._stored_date(amended(config, finetune=True)) is None
+    assert on_ranks(1, template_date_of, config) == [date(2001, 2, 3)]
+    assert on_ranks(1, template_date_of, amended(config, finetune=True))[0].year > 2001

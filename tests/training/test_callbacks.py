@@ -129,4 +129,4 @@ def test_ranks_agree_and_train_again_and_again_in_one_process(settings, tmp_path
 def test_a_step_that_a_callback_ends_on_is_validated_before_it_is_saved(settings, tmp_path):
     changes = {"save_interval": 1, "train_iters": 9, "lr": 1e-3}
     here(tmp_path, settings, lambda entry: entry["iteration"] == 3, **changes)
-    assert Checkpoint(checkpoints_in(tmp_path)[-1]).manifest["progress"]["validated"] == 3
+    assert Checkpoint(checkpoints_in(tmp_path)[-1]).manifest.progress.validated == 3

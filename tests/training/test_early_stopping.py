@@ -1,14 +1,11 @@
 """`--early-stopping-patience`."""
 
-import dataclasses
 import json
-from pathlib import Path
 
 import pytest
 import torch
 
 from pulse_train import TrainConfig, TrainResult, UserError, train
-from pulse_train.checkpoint.format import Checkpoint
 from pulse_train.checkpoint.manager import checkpoints_in
 from pulse_train.checkpoint.progress import Progress
 from tests.support.dialogues import dialogue, write_jsonl
@@ -76,13 +73,6 @@ def test_a_new_best_starts_the_count_again_and_the_first_validation_does_not_cou
             progress.best, progress.best_loss = progress.iteration, loss
         counts.append(progress.validations_since_best)
     assert counts == [0, 0, 1, 0, 1, 2]
-
-
-def test_progress_has_only_the_keys_that_the_release_reads(stopped):
-    stored = Path(__file__).parents[1] / "compatibility/recorded/ca6de1f/stored/full"
-    old, new = (Checkpoint(checkpoints_in(run)[-1]).manifest for run in (stored, stopped[0]))
-    assert new["progress"].keys() == old["progress"].keys()
-    assert dataclasses.asdict(Progress.from_manifest(old))["validations_since_best"] == 0
 
 
 @pytest.mark.parametrize(
