@@ -1,7 +1,7 @@
 """Count one rank's training step on tensors that have shapes and no values: `meta_step.py CASE`.
 
-`step_counts.py` runs this program on this checkout and on an earlier commit. The model, the
-arrangement and DeepSpeed's engine are the real ones, and they take the paths of an H100.
+`step_counts.py` runs this program for each case. The model, the arrangement and DeepSpeed's engine
+are the real ones, and they take the paths of an H100.
 """
 
 import json
@@ -15,15 +15,26 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import triton
-from meta_parts import FIRST_RELEASE, first_releases, todays
 from op_counter import OpCounter, size_of
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import pulse_train
+from pulse_train.data.dataset.example import Example, Sample
+from pulse_train.distributed.layout import Layout
+from pulse_train.distributed.mesh import Mesh
+from pulse_train.distributed.world import World
 from pulse_train.engine import internals
 from pulse_train.engine.engine import Engine
 from pulse_train.engine.settings import deepspeed_settings
+from pulse_train.kernels import choice, cross_entropy, offers
+from pulse_train.losses.cross_entropy import CrossEntropy
+from pulse_train.model.config import ModelConfig
+from pulse_train.model.registry import spec_of
+from pulse_train.model.transformer import Transformer
+from pulse_train.peft.lora import new_lora
+from pulse_train.peft.quantization import Quantization
+from pulse_train.trainer.batch_builder import BatchBuilder
 
 META = torch.device("meta")
 
@@ -49,40 +60,29 @@ def pretend_to_be_a_gpu(counter: OpCounter) -> None:
         return made
 
     torch.tensor = blocking_copy
-    if not FIRST_RELEASE:
-        choice = import_module("pulse_train.kernels.choice")
-        choice._offer = lambda _, dtype: choice.gpu_offer(dtype, (9, 0))
-        choice.faults_of = lambda *_: {}
-        loss = import_module("pulse_train.kernels.cross_entropy")
-    else:
-        loss = pretend_for_the_first_release(counter)
-    loss.CHUNK["meta"], loss.TILE["meta"] = loss.CHUNK["cuda"], loss.TILE["cuda"]
+    offers.gpu_capability = lambda _: (9, 0)
+    offers.for_attention = lambda *_: []
+    choice.faults_of = lambda *_: {}
+    for sizes in (cross_entropy.CHUNK, cross_entropy.TILE):
+        sizes["meta"] = sizes["cuda"]
 
 
-def pretend_for_the_first_release(counter: OpCounter) -> Any:
-    """It chose its kernels in other places, and used torch's norm, which CUDA alone fuses."""
+def unconnected_mesh(ranks: int, zero_stage: int) -> Mesh:
+    """Rank 0 of a world whose other ranks do not exist."""
+    import_module("torch.distributed._tools.fake_collectives")
+    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=0, world_size=ranks)
+    world = object.__new__(World)
+    vars(world).update(rank=0, size=ranks, device=META, timeout=timedelta(minutes=1))
+    return Mesh(world, Layout(ranks, zero=zero_stage), sequence_parallel=False)
 
-    class FusedNorm(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, hidden: Tensor, _: Any, weight: Tensor, eps: float) -> Tensor:
-            ctx.shape = weight.shape
-            counter.launch("rms_norm", 2 * hidden.nbytes)
-            return hidden.new_empty(hidden.shape)
 
-        @staticmethod
-        def backward(ctx: Any, gradient: Tensor) -> Any:
-            counter.launch("rms_norm_backward", 3 * gradient.nbytes)
-            if ctx.needs_input_grad[2]:
-                counter.launch("rms_norm_backward", 2 * gradient.nbytes)
-            return torch.empty_like(gradient), None, gradient.new_empty(ctx.shape), None
-
-    torch.nn.functional.rms_norm = FusedNorm.apply
-    attention = import_module("pulse_train.model.kernels.attention")
-    attention.has_flash = lambda _: True
-    for name in ("model.kernels.attention", "model.batch", "training.planned"):
-        user = import_module(f"pulse_train.{name}")
-        user.to_device = lambda values, device: values.to(device, non_blocking=True)
-    return import_module("pulse_train.model.kernels.cross_entropy")
+def model_of(shape: dict[str, Any], config: Any, mesh: Mesh) -> Transformer:
+    spec = spec_of(shape, "the shape")
+    lora = new_lora(config, spec) if config.lora_rank else None
+    quantization = Quantization(config.quantize) if config.quantize else None
+    return Transformer(
+        ModelConfig(spec, mesh.tp, torch.bfloat16, META, lora=lora, quantization=quantization)
+    )
 
 
 def samples_of(case: dict[str, Any], vocabulary: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -107,14 +107,18 @@ def count(case: dict[str, Any]) -> OpCounter:
         **case["flags"],
     )
     ranks, counter = case["ranks"], OpCounter()
-    import_module("torch.distributed._tools.fake_collectives")
-    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=0, world_size=ranks)
-    world = {"rank": 0, "size": ranks, "device": META, "timeout": timedelta(minutes=1)}
-    with internals.attached(torch.device("cpu"), world["timeout"]):
+    mesh = unconnected_mesh(ranks, config.zero_stage)
+    with internals.attached(torch.device("cpu"), mesh.world.timeout):
         pretend_to_be_a_gpu(counter)
-        build = first_releases if FIRST_RELEASE else todays
+        model = model_of(case["model"], config, mesh)
+        builder = BatchBuilder(model, CrossEntropy(), config, mesh, lambda _: None)
         samples = samples_of(case, case["model"]["vocab_size"])
-        model, mesh, forward_steps = build(config, case["model"], world, samples)
+        examples = [Example((Sample(*sample),)) for sample in samples]
+        batches = builder.arrange(examples, training=True)
+
+        def forward_steps() -> Any:
+            return builder.build(examples, batches, ["data"]).forward_steps
+
         assert len(forward_steps()) == case["micro_batches"]
         settings = deepspeed_settings(config, {}, ranks, torch.device("cuda"))
         with counter:

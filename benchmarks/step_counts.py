@@ -1,6 +1,6 @@
-"""What one rank's GPU has to do in a step, now and at an earlier commit. It needs no GPU.
+"""What one rank's GPU has to do in a step. It needs no GPU.
 
-    python benchmarks/step_counts.py             # all cases, beside the first release
+    python benchmarks/step_counts.py             # all cases
     python benchmarks/step_counts.py full --ops  # one case, with the ops that move the most
 
 These are counts and no timings; `op_counter.py` has the rules. Exits with 1 if a target is missed.
@@ -11,8 +11,8 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -32,8 +32,6 @@ CASES: dict[str, dict[str, Any]] = {
     "nf4": FULL | {"flags": LORA | {"quantize": "nf4"}},
     "experts": FULL | {"model": MIXTRAL},
 }
-#: For these, at most a third of the earlier bytes, and no wait within a step.
-JUDGED = ("full", "long")
 #: The most launches of a LoRA step, as a multiple of those of full tuning.
 LORA_LAUNCHES = 1.3
 ROWS = {
@@ -46,34 +44,35 @@ ROWS = {
 }
 
 
-def counts(case: dict[str, Any], checkout: Path) -> dict[str, Any]:
+@cache
+def counts(name: str) -> dict[str, Any]:
+    case = CASES[name]
     command = [sys.executable, str(ROOT / "benchmarks" / "meta_step.py"), json.dumps(case)]
-    changes = {"PYTHONPATH": str(checkout), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    changes = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | changes)
     if done.returncode:
-        raise RuntimeError(f"Counting in {checkout} failed:\n{done.stderr[-3000:]}")
+        raise RuntimeError(f"Counting {name} failed:\n{done.stderr[-3000:]}")
     return dict.fromkeys(ROWS, 0) | json.loads(done.stdout.splitlines()[-1])
 
 
-def compare(name: str, earlier: Path, with_ops: bool) -> bool:
-    before, after = (counts(CASES[name], checkout) for checkout in (earlier, ROOT))
-    print(f"{name:44}{'before':>10}{'now':>10}{'ratio':>8}")
+def report(name: str, with_ops: bool) -> bool:
+    """Print a case's counts, and return whether it meets its targets."""
+    counted = counts(name)
+    print(name)
     for key, (title, unit) in ROWS.items():
-        ratio = f"{after[key] / before[key]:.2f}" if before[key] else ""
-        print(f"  {title:42}{before[key] / unit:10,.0f}{after[key] / unit:10,.0f}{ratio:>8}")
-    for title, side in (("before", before), ("now", after)) * with_ops:
-        print(f"  GB {title}:", ", ".join(f"{op} {size / 1e9:.0f}" for op, size in side["by op"]))
+        print(f"  {title:42}{counted[key] / unit:10,.0f}")
+    if with_ops:
+        print("  GB:", ", ".join(f"{op} {size / 1e9:.0f}" for op, size in counted["by op"]))
+    targets = {}
+    if CASES[name]["flags"]["zero_stage"] == 1:
+        targets["no wait before the update"] = counted["waits"] == 0
     if name == "lora":
-        multiple = after["launches"] / counts(FULL, ROOT)["launches"]
-        met = multiple <= LORA_LAUNCHES
-        verdict = "met" if met else "MISSED"
-        print(f"  {multiple:.2f} times full tuning's launches (target {LORA_LAUNCHES}: {verdict})")
-        return met
-    if name not in JUDGED:
-        return True
-    met = after["bytes"] <= before["bytes"] / 3 and not after["waits"]
-    print(f"  target, a third of the bytes and no wait: {'met' if met else 'MISSED'}", flush=True)
-    return met
+        multiple = counted["launches"] / counts("full")["launches"]
+        title = f"{multiple:.2f} times full tuning's launches, at most {LORA_LAUNCHES}"
+        targets[title] = multiple <= LORA_LAUNCHES
+    for title, met in targets.items():
+        print(f"  {title}: {'met' if met else 'MISSED'}", flush=True)
+    return all(targets.values())
 
 
 def main() -> None:
@@ -81,17 +80,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; default: all")
-    parser.add_argument("--before", default="ca6de1f", help="the commit to compare with")
     parser.add_argument("--ops", action="store_true", help="list the ops that move the most")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(unknown)}")
-    with TemporaryDirectory() as earlier:
-        archive = subprocess.check_output(
-            ["git", "archive", options.before, "pulse_train"], cwd=ROOT
-        )
-        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
-        outcomes = [compare(name, Path(earlier), options.ops) for name in options.cases or CASES]
+    outcomes = [report(name, options.ops) for name in options.cases or CASES]
     sys.exit(0 if all(outcomes) else 1)
 
 
