@@ -1,4 +1,4 @@
-"""The options that say what a run keeps and reports."""
+"""The options that say what a run saves and reports, when it validates, and when it stops."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -65,6 +65,38 @@ class ReportOptions(Options):
         None, "report to TensorBoard, here rather than in the run directory", "DIR"
     )
     wandb_project: str | None = option(None, "report to this Weights & Biases project", "NAME")
+
+
+@dataclass(kw_only=True)
+class ValidationOptions(Options):
+    """validation"""
+
+    eval_interval: int = option(500, "steps between validations; 0: first and last", minimum=0)
+    eval_iters: int | None = option(
+        None, "validate on only this many global batches; 0: not at all", minimum=0
+    )
+    sample_prompts: str | None = option(
+        None, "prompts that the model answers at each validation: lines of text, or records", "FILE"
+    )
+    sample_max_new_tokens: int = option(
+        64, "the most tokens in a reply to one of --sample-prompts", minimum=1
+    )
+
+
+@dataclass(kw_only=True)
+class StoppingOptions(Options):
+    """stopping"""
+
+    exit_interval: int = option(0, "save and stop at each multiple of this step", minimum=0)
+    exit_duration_in_mins: float | None = option(
+        None, "a time limit: save and stop after this many minutes", above=0
+    )
+    early_stopping_patience: int | None = option(
+        None,
+        "early stopping: finish after this many validations in a row with no new lowest loss, and "
+        "export the best",
+        minimum=1,
+    )
 
 
 def require_save(options: CheckpointOptions) -> None:

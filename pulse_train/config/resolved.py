@@ -15,15 +15,18 @@ from typing import Any, Self
 from pulse_train.config.adapter import BaseOptions, LoraOptions
 from pulse_train.config.data import DataOptions
 from pulse_train.config.model import ModelOptions, RegularizationOptions
-from pulse_train.config.monitoring import ValidationOptions
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.optimizer import OptimizerOptions
 from pulse_train.config.options import Options
-from pulse_train.config.output import CheckpointOptions, ReportOptions
+from pulse_train.config.output import (
+    CheckpointOptions,
+    ReportOptions,
+    StoppingOptions,
+    ValidationOptions,
+)
 from pulse_train.config.parallel import EngineOptions, ProcessOptions
 from pulse_train.config.rope import RopeOptions
 from pulse_train.config.runs import TrainConfig
-from pulse_train.config.stopping import StoppingOptions
 
 
 class Part(Options):

@@ -6,14 +6,17 @@ from pulse_train.config.adapter import BaseOptions, LoraOptions
 from pulse_train.config.data import DataOptions
 from pulse_train.config.megatron import IdleOptions, ShapeOptions, SynonymOptions
 from pulse_train.config.model import ModelOptions, PrecisionOptions, RegularizationOptions
-from pulse_train.config.monitoring import EvalReportOptions, ValidationOptions
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.optimizer import OptimizerOptions
-from pulse_train.config.options import option
-from pulse_train.config.output import CheckpointOptions, ReportOptions
+from pulse_train.config.options import Options, option
+from pulse_train.config.output import (
+    CheckpointOptions,
+    ReportOptions,
+    StoppingOptions,
+    ValidationOptions,
+)
 from pulse_train.config.parallel import EngineOptions, ProcessOptions
 from pulse_train.config.rope import RopeOptions
-from pulse_train.config.stopping import StoppingOptions
 from pulse_train.errors import UserError
 
 
@@ -75,6 +78,7 @@ class TrainConfig(
             )
 
     def _check_recomputation(self) -> None:
+        """Refuse `--no-checkpoint-activations` beside a flag that needs it on."""
         named = vars(self)["_given"]
         if "checkpoint_activations" not in named or self.checkpoint_activations:
             return
@@ -92,6 +96,7 @@ class TrainConfig(
 
     @property
     def recomputes(self) -> bool:
+        """Whether any of the flags that turn activation checkpointing on is given."""
         return (
             self.checkpoint_activations
             or self.recompute_num_layers is not None
@@ -99,6 +104,19 @@ class TrainConfig(
             or self.deepspeed_activation_checkpointing
             or self.recompute_granularity == "full"
         )
+
+
+@dataclass(kw_only=True)
+class EvalReportOptions(Options):
+    """the report"""
+
+    worst: int = option(0, "list this many records with the highest loss", minimum=0)
+    compare_with: str | None = option(
+        None, "a second model, adapter, run or checkpoint to score on the data", "DIR_OR_HUB_ID"
+    )
+    most_changed: int = option(
+        5, "with --compare-with: list this many records whose loss differs most", minimum=0
+    )
 
 
 @dataclass(kw_only=True)

@@ -70,9 +70,10 @@ def processes_of(world: World, choose_layout: bool) -> Processes:
 
 
 def this_machine(processes: int | None) -> Machine:
-    """By default, with a process for each GPU, or else with one."""
+    """This host with that many `processes`: by default one for each GPU, or one on a CPU."""
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if gpus := list(filter(None, map(gpu_of, devices[:processes]))):
+    gpus = [gpu for gpu in map(gpu_of, devices[:processes]) if gpu]
+    if gpus:
         return Machine(hardware_of(gpus), "cuda", has_bf16(devices[0]))
     count = processes or 1
     return Machine(Hardware(count, host_memory() / count / GIB, count), "cpu", bf16=False)
@@ -94,9 +95,11 @@ def hardware_of(ranks: Sequence[Gpu]) -> Hardware:
     ram = min(gpu.host_memory / on_host[gpu.host] for gpu in ranks)
     per_host = max(on_host.values())
     hardware = Hardware(len(ranks), memory / GIB, per_host, ram * per_host / GIB)
-    cards = [(card, gpu) for gpu in ranks if (card := card_named(gpu.name))]
-    if len(cards) < len(ranks):
-        return hardware
-    peak = min(card.tflops / on_gpu[gpu.host, gpu.uuid] for card, gpu in cards)
-    bandwidth = min(card.bandwidth for card, _ in cards)
-    return hardware._replace(gpu_tflops=_SUSTAINED * peak, node_bandwidth=bandwidth)
+    peaks, bandwidths = [], []
+    for gpu in ranks:
+        card = card_named(gpu.name)
+        if card is None:
+            return hardware  # An unknown card keeps the default speeds.
+        peaks.append(card.tflops / on_gpu[gpu.host, gpu.uuid])
+        bandwidths.append(card.bandwidth)
+    return hardware._replace(gpu_tflops=_SUSTAINED * min(peaks), node_bandwidth=min(bandwidths))

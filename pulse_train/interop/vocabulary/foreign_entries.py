@@ -10,7 +10,7 @@ import yaml
 from pulse_train.config.config_file import Entry
 from pulse_train.config.options import Options, accepted_names, flag
 from pulse_train.config.runs import TrainConfig
-from pulse_train.config.spelling import intended
+from pulse_train.interop.spelling import intended
 from pulse_train.interop.vocabulary import trl
 from pulse_train.interop.vocabulary.conversion import as_flags
 from pulse_train.interop.vocabulary.settings import Epoch, Settings
