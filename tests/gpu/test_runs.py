@@ -1,11 +1,13 @@
 """Whole runs with each feature, against transformers and peft in the same precision and in fp64."""
 
 import json
+import random
 
 import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from pulse_train import TrainConfig, train
 from pulse_train.distributed.world import join_world
@@ -23,6 +25,7 @@ from tests.support.dialogues import dialogue, random_dialogues, write_jsonl
 from tests.support.models import FAMILIES, as_in_files, make_model, reference_model
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_run, column, planned_steps, spelt_out, state
+from tests.support.tokenizers import WORDS, make_tokenizer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("whole_model")]
 
@@ -166,6 +169,38 @@ def test_an_adapter(one_step, tmp_path, variant, flags):
     config = LoraConfig(r=8, init_lora_weights=False, **targets)
     get_peft_model(reference_model(model), config).bfloat16().save_pretrained(tmp_path / "adapter")
     settings = one_step | flags | {"model": str(model), "adapter": tmp_path / "adapter"}
+    assert_step_is_right(run_here(tmp_path / "run", settings), settings)
+
+
+WIDE = {"hidden_size": 1024, "intermediate_size": 3584, "head_dim": 128, "num_hidden_layers": 2}
+WIDE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 50257}
+
+
+@pytest.mark.skipif(not REAL, reason="Triton's interpreter would take hours")
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_wide_model_on_long_samples(one_step, tmp_path, method):
+    """Each kernel runs many programs and tiles here, and the logits take several chunks."""
+    torch.manual_seed(0)
+    chance, folder = random.Random(0), tmp_path / "model"
+    model = LlamaForCausalLM(LlamaConfig(**WIDE, max_position_embeddings=4096)).bfloat16()
+    model.save_pretrained(folder)
+    make_tokenizer("byte-level").save_pretrained(folder)
+
+    def words(count):
+        return " ".join(chance.choices(WORDS, k=count))
+
+    instruction = words(700)
+    records = [
+        dialogue(("from user", words(9)), ("to user", words(n)), instruction=instruction)
+        for n in range(10, 1100, 40)
+    ]
+    settings = one_step | {"bf16": True, "model": str(folder), "seq_length": 4096}
+    settings |= {"micro_batch_size": 8, "global_batch_size": 28}
+    settings["data_path"] = [str(write_jsonl(tmp_path / "train.jsonl", records))]
+    if method == "lora":
+        config = LoraConfig(r=16, init_lora_weights=False, target_modules="all-linear")
+        get_peft_model(model, config).bfloat16().save_pretrained(tmp_path / "adapter")
+        settings["adapter"] = tmp_path / "adapter"
     assert_step_is_right(run_here(tmp_path / "run", settings), settings)
 
 
