@@ -5,7 +5,8 @@ new folder in `tests/compatibility/recorded` back:
 
     CUDA_VISIBLE_DEVICES= python -m tests.compatibility.record NAME
 
-The model has random weights, and the dialogues are model-written: seeded draws from a word list.
+The models have random weights. The dialogues and pairs are model-written: seeded draws from a
+word list. Release 0.1.0 had no RoPE flags, preference objectives or experts, and lacks those cases.
 """
 
 import json
@@ -29,6 +30,7 @@ from tests.compatibility.releases import (
 from tests.compatibility.surface import packed, surface
 from tests.support.dialogues import random_dialogues, write_jsonl
 from tests.support.models import make_model
+from tests.support.preferences import random_pairs
 
 STEPS = "--seq-length 64 --global-batch-size 3"
 # At the default of --adam-eps, Adam magnifies the rounding in gradients that are nearly zero.
@@ -42,11 +44,32 @@ LORA = "--model /proc/self/cwd/base --lora-rank 2"
 # With weights that stand still, a step's counts and loss tell which samples it had.
 ORDER = f"train --model base --save out {STEPS} --lr 0"
 TP2 = "--tensor-model-parallel-size 2"
+EXPERTS = "--model /proc/self/cwd/experts-base --router-aux-loss-coef 0.1"
+ROPE = f"{LORA} --rotary-base 300 {RUN}"
+DPO = (
+    f"{LORA} --objective dpo --data-path data/pairs.jsonl --valid-data-path data/pairs.jsonl "
+    f"{STEPS} {OPTIMIZER} --train-iters 6 --eval-interval 1 --load-best-model-at-end"
+)
+ONE_CHECKPOINT = "--save-total-limit 1"
 
 STOPPED = {
     "full": (4, f"train --model base --save full {RUN} --exit-interval 3 {TP2} --zero-stage 2"),
     "lora": (2, f"train {LORA} --save lora {RUN} --exit-interval 3 --zero-stage 2"),
+    "rope": (1, f"train {ROPE} --save rope --exit-interval 3"),
+    "dpo": (1, f"train {DPO} --save dpo --exit-interval 3 {ONE_CHECKPOINT}"),
+    "experts": (
+        2,
+        f"train {EXPERTS} --save experts {RUN} --exit-interval 3 --expert-model-parallel-size 2",
+    ),
 }
+FINISHED = {
+    "full-finished": f"train --model base --save full-finished {RUN}",
+    "rope-finished": f"train {ROPE} --save rope-finished",
+    "dpo-finished": f"train {DPO} --save dpo-finished {ONE_CHECKPOINT}",
+    "experts-finished": f"train {EXPERTS} --lora-rank 2 --save experts-finished {RUN}",
+}
+#: With this, a finished run takes two more steps.
+LONGER = "--train-iters 8"
 PREPARE = {
     "prepared": [
         f"data prepare --model base {MIXTURE} --output prepared --shard {n}/2" for n in (0, 1)
@@ -71,7 +94,7 @@ TRAINING = {
     "prepared-chat": (1, f"{ORDER} --data-path prepared-chat --epochs 1"),
     "cache": (1, f"{ORDER} {DATA} --epochs 1 --data-cache-path cache/pulse-train"),
 }
-EXPORTS = ["full", "lora", "full/checkpoints/iter_0000003 --dtype bf16"]
+EXPORTS = ["full", "lora", "full/checkpoints/iter_0000003 --dtype bf16", "experts", "dpo"]
 MERGES = {"merged-lora": "lora", "merged-qlora": "qlora"}
 EVALUATE = "eval --model qlora --data-path data/valid.jsonl --seq-length 64 --json"
 CHAT_TEMPLATE = (
@@ -83,7 +106,11 @@ CHAT_TEMPLATE = (
 def write_inputs(folder):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
     make_model(folder / "base", num_attention_heads=4, num_key_value_heads=2, **sizes)
-    (data := folder / "data").mkdir()
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 8}
+    make_model(folder / "experts-base", "qwen3-moe", tie_word_embeddings=True, **sizes)
+    data = folder / "data"
+    data.mkdir()
+    write_jsonl(data / "pairs.jsonl", random_pairs(6))
     write_jsonl(data / "a.jsonl", random_dialogues(24))
     write_jsonl(data / "valid.jsonl", random_dialogues(5, seed=1))
     others = random_dialogues(7, seed=2)
@@ -101,6 +128,8 @@ def write_stored(folder):
     write_inputs(folder)
     for ranks, command in STOPPED.values():
         pulse_train(folder, command, ranks)
+    for command in FINISHED.values():
+        pulse_train(folder, command)
     # Not the default of --double-quant, so that a reader who overlooks the note scores otherwise.
     pulse_train(folder, f"train {LORA} --save out {RUN} --quantize nf4 --no-double-quant")
     (folder / "out/model").rename(folder / "qlora")
@@ -111,8 +140,11 @@ def write_stored(folder):
     (folder / "inspect.json").write_text(pulse_train(folder, INSPECT))
     for name in ("out", "scratch-cache"):
         shutil.rmtree(folder / name)
-    for lock in list(folder.rglob("*.lock")):
-        lock.unlink()
+    for unneeded in [*folder.rglob("*.lock"), *folder.glob("*/progress.svg")]:
+        unneeded.unlink()
+    for file in folder.glob("*/run.json"):
+        # A record names its host. This edit is possible only while a record has no checksum.
+        file.write_text(re.sub(r'"process": ".*?"', '"process": "host:1"', file.read_text()))
 
 
 @contextmanager
@@ -123,7 +155,7 @@ def copy_of(stored):
 
 def record_cases(stored, weights):
     cases = {"version": __version__, "prepare": PREPARE, "inspect": INSPECT}
-    cases |= {kind: {} for kind in ("resume", "train", "export", "merge")}
+    cases |= {kind: {} for kind in ("resume", "train", "finished", "export", "merge")}
     for kind, runs in (("resume", STOPPED), ("train", TRAINING)):
         for name, (ranks, command) in runs.items():
             with copy_of(stored) as folder:
@@ -133,6 +165,12 @@ def record_cases(stored, weights):
                 if kind == "resume":
                     cases[kind][name]["data.json"] = read_json(run / "data.json")
                     shutil.copy(*run.glob("model/*.safetensors"), weights / f"{name}.safetensors")
+    for name, command in FINISHED.items():
+        with copy_of(stored) as folder:
+            longer = f"{command} {LONGER}"
+            pulse_train(folder, longer)
+            case = {"command": command, "longer": longer, "logs": logs(folder / name)}
+            cases["finished"][name] = case
     with copy_of(stored) as folder:
         for number, words in enumerate(EXPORTS):
             pulse_train(folder, command := f"export {words} --output out{number}")
@@ -161,7 +199,9 @@ def refuse_traces(folder, *paths):
     host = re.compile(rb"\b%s\b" % re.escape(socket.gethostname().encode()))
     for path in filter(Path.is_file, folder.rglob("*")):
         data = path.read_bytes()
-        if any(trace in data for trace in traces) or host.search(data):
+        # A short host name turns up in the bytes of some tensor by chance.
+        names_host = path.suffix not in (".safetensors", ".bin") and host.search(data)
+        if names_host or any(trace in data for trace in traces):
             sys.exit(f"{path} names this machine or one of its folders.")
 
 

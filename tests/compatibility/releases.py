@@ -14,7 +14,9 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors import deserialize
+from safetensors.torch import load_file
 
 from pulse_train.cli import dispatch
 from tests.support.ranks import on_ranks
@@ -23,8 +25,21 @@ RECORDED = Path(__file__).parent / "recorded"
 RELEASES = sorted(path.parent for path in RECORDED.glob("*/cases.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
+
+def each_run(kind):
+    """Parametrize over each release and the `name` of each of its cases of this `kind`."""
+    runs = [
+        pytest.param(release, name, id=f"{release.name}-{name}")
+        for release in RELEASES
+        for name in json.loads((release / "cases.json").read_text()).get(kind, {})
+    ]
+    return pytest.mark.parametrize(("release", "name"), runs)
+
+
 #: The release ran on one processor, and the tests run on many.
 TOLERANCE = 1e-5
+#: Losses round less than gradient norms and weights do, and are held to this.
+LOSS_TOLERANCE = 1e-6
 LOGS = ("metrics.jsonl", "eval.jsonl")
 #: Their values depend on the machine or on how a step is arranged, and are free to change.
 UNPINNED = ("step_time_s", "tflops", "computed_tokens")
@@ -66,6 +81,11 @@ def logs(run):
     }
 
 
+def assert_weights(folder, expected):
+    (file,) = folder.glob("*.safetensors")
+    torch.testing.assert_close(load_file(file), load_file(expected), atol=TOLERANCE, rtol=TOLERANCE)
+
+
 def contents(folder):
     """What an exported folder holds: each tensor's type, shape and bits, and each other file."""
     found = {}
@@ -98,8 +118,14 @@ def differences(old, new, place=""):
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for number, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, f"{place}/{number}")
-    elif new != (pytest.approx(old, rel=TOLERANCE, abs=TOLERANCE) if type(old) is float else old):
+    elif not _agrees(old, new, LOSS_TOLERANCE if place.endswith("/loss") else TOLERANCE):
         yield f"{place} was {old!r} and is {new!r}"
+
+
+def _agrees(old, new, tolerance):
+    if type(old) is float:
+        return new == pytest.approx(old, rel=tolerance, abs=tolerance)
+    return new == old
 
 
 def assert_keeps(old, new):

@@ -3,15 +3,12 @@
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from pulse_train import UserError
 from pulse_train.data.store.token_store import TokenStore
 from tests.compatibility.releases import (
-    LOGS,
-    TOLERANCE,
     assert_keeps,
+    assert_weights,
     contents,
     each_release,
     json_lines,
@@ -23,11 +20,6 @@ from tests.compatibility.releases import (
 pytestmark = each_release
 
 
-def assert_weights(folder, expected):
-    (file,) = folder.glob("*.safetensors")
-    torch.testing.assert_close(load_file(file), load_file(expected), atol=TOLERANCE, rtol=TOLERANCE)
-
-
 def assert_trains_as_recorded(stored, case):
     pulse_train(stored, case["command"], case["ranks"])
     assert_keeps(case["logs"], logs(stored / "out"))
@@ -36,32 +28,6 @@ def assert_trains_as_recorded(stored, case):
 def stores_in(folder):
     """Each token store's files, and when they were written."""
     return {path: path.stat().st_mtime_ns for path in folder.glob("*/*")}
-
-
-@pytest.mark.parametrize("name", ["full", "lora"])
-@pytest.mark.parametrize("layout", ["same", "pipeline"])
-def test_a_stopped_run_goes_on_as_it_did_in_the_release(release, stored, cases, name, layout):
-    case, run = cases["resume"][name], stored / name
-    earlier, record = {log: (run / log).read_text() for log in LOGS}, read_json(run / "run.json")
-    if layout == "same":
-        pulse_train(stored, case["command"], case["ranks"])
-    else:
-        # The run's own config.yaml has every key that the release knew.
-        flags = "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 2 --zero-stage 0"
-        pulse_train(stored, f"train --config {name}/config.yaml {flags}", ranks=2)
-
-    assert_keeps(case["logs"], logs(run))
-    assert_weights(run / "model", release / "weights" / f"{name}.safetensors")
-    assert_keeps(case["data.json"], read_json(run / "data.json"))
-    for log, text in earlier.items():
-        assert text and (run / log).read_text().startswith(text)
-    now = read_json(run / "run.json")
-    assert (now["id"], now["status"], now["iteration"]) == (record["id"], "finished", 6)
-    assert now.keys() >= record.keys()
-    first, second = now["starts"]
-    assert [first] == record["starts"]
-    assert second["iteration"] == record["iteration"]
-    assert second.keys() >= first.keys()
 
 
 def test_checkpoints_export_bit_for_bit(stored, cases):
@@ -144,7 +110,7 @@ def test_a_seed_gives_each_step_the_same_samples(stored, cases, name):
 @pytest.mark.parametrize("name", ["tp2 pp2", "defaults"])
 def test_a_new_run_has_the_same_loss_curves(stored, cases, name):
     case = cases["train"][name]
-    if "--lr " not in case["command"]:
+    if cases["version"] == "0.1.0" and "--lr " not in case["command"]:
         # The changelog's upgrade step: the default rate now depends on the method.
         case["command"] += " --lr 2e-5"
     assert_trains_as_recorded(stored, case)
