@@ -1,7 +1,7 @@
 """The manifest of a checkpoint, `checkpoint.json`, as typed values.
 
 This is the only module that knows the keys of that file. `upgrade` reads what any release has
-stored, and `Manifest.as_stored` writes today's form. `docs/files.md` describes the file.
+stored, and `Manifest.as_stored` writes today's form.
 """
 
 from dataclasses import asdict, dataclass, field, fields
@@ -125,6 +125,9 @@ class Manifest:
 
     #: The release that wrote the checkpoint, if it is an earlier one.
     earlier_release: Literal["0.1.0", "0.2.0"] | None = None
+    #: Whether the run read blends and DeepSpeed's scheduler keys as release 0.1.0 did. Release
+    #: 0.2.0 still could, under a flag.
+    had_first_release_rules: bool = False
 
     @property
     def ranks(self) -> int:
@@ -163,10 +166,13 @@ def upgrade(stored: dict[str, Any]) -> Manifest:
         validation_samples=stored.get("validation_samples"),
         scores=stored.get("scores", []),
     )
+    release = _earlier_release(stored["identity"])
+    config = dict(stored["config"])
+    rules_of = config.pop("compatible_with", release)
     return Manifest(
         progress=progress,
-        identity=_upgrade_identity(stored["identity"], stored["config"]),
-        config=stored["config"],
+        identity=_upgrade_identity(stored["identity"], config),
+        config=config,
         optimizer=stored["optimizer"],
         origin=ModelOrigin(**_fields_of(ModelOrigin, stored.get("source", {}))),
         data=stored.get("data"),
@@ -177,7 +183,8 @@ def upgrade(stored: dict[str, Any]) -> Manifest:
         files=stored["files"],
         shapes={name: tuple(shape) for name, shape in stored["shapes"].items()},
         pieces=stored["pieces"],
-        earlier_release=_earlier_release(stored["identity"]),
+        earlier_release=release,
+        had_first_release_rules=rules_of == "0.1.0",
     )
 
 

@@ -13,7 +13,6 @@ from pulse_train.limits import is_too_deep, too_deep
 
 #: The default of `--seq-length`, unless the model's own limit is lower.
 DEFAULT_SEQ_LENGTH = 2048
-FIRST_RELEASE = "0.1.0"
 
 
 @dataclass(kw_only=True)
@@ -159,10 +158,6 @@ class DataOptions(RecordOptions):
         "START INCREMENT SEQUENCES: grow the step from START to --global-batch-size, over the "
         "first SEQUENCES packed sequences",
         "N",
-    )
-    compatible_with: Literal["0.1.0", "current"] = option(
-        "current",
-        "read mixtures and scheduler keys as this release did; a resumed run keeps its own",
     )
     seed: int = option(
         1234, "the random seed of the data order, new weights and dropout", minimum=0

@@ -3,11 +3,9 @@
 import math
 
 from pulse_train.checkpoint.progress import Progress
-from pulse_train.config.data import FIRST_RELEASE
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.data.dataset.corpus import Corpus
-from pulse_train.data.dataset.epoch import LONG_EPOCH
 from pulse_train.data.dataset.sampler import DataPosition, StepSampler
 from pulse_train.errors import UserError
 
@@ -104,11 +102,9 @@ def total_steps(config: TrainConfig, sampler: StepSampler, progress: Progress) -
     fixed = fixed_length(config)
     if config.epochs is None and fixed is not None:
         return fixed
-    # The first release counted the steps of every epoch, and refused a long epoch.
-    exactly = config.compatible_with == FIRST_RELEASE and sum(sampler.quotas) <= LONG_EPOCH
     taken = progress.iteration
-    behind = sampler.steps_before(DataPosition(progress.epoch, progress.offset), taken, exactly)
-    by_epochs = sampler.steps_in(1 if config.epochs is None else config.epochs, exactly)
+    behind = sampler.steps_before(DataPosition(progress.epoch, progress.offset), taken)
+    by_epochs = sampler.steps_in(1 if config.epochs is None else config.epochs)
     by_epochs = taken + max(by_epochs - behind, 0)
     return by_epochs if fixed is None else min(by_epochs, fixed)
 

@@ -5,7 +5,7 @@ change that would spoil the run, or returns notices about the changes that it ac
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from pulse_train.checkpoint.format import Checkpoint
@@ -139,14 +139,33 @@ def change_of_rope_flags(
 
 
 def check_same_run(
-    checkpoint: Checkpoint, identity: Identity, config: ResolvedConfig, progress: Progress
+    checkpoint: Checkpoint,
+    identity: Identity,
+    config: ResolvedConfig,
+    progress: Progress,
+    fingerprint_by_samples: str | None,
 ) -> list[str]:
     """Refuse to continue a run that computed something else. Return notices of accepted changes.
 
     If the order of the data has changed, `progress` goes back to the start of its epoch.
+    `fingerprint_by_samples` is that of the data if its weights were shares of the samples.
     """
+    manifest, notes = checkpoint.manifest, []
     _check_same_computation(checkpoint, identity, config)
-    notes = _accept_data_changes(checkpoint, identity, config, progress)
+    if _is_reweighed_blend(manifest, identity, fingerprint_by_samples):
+        notes.append(
+            "This run began with the weights of its blend as shares of the samples, as in release "
+            f"0.1.0. They are now shares of the tokens, so epoch {progress.epoch + 1} starts over."
+        )
+        progress.offset = 0
+        # The files are the same, so the user need not allow this change.
+        identity = replace(identity, data=manifest.identity.data)
+    if manifest.had_first_release_rules and config.parallel.deepspeed_config:
+        notes.append(
+            "This run began with release 0.1.0's reading of a DeepSpeed config. A `scheduler` in "
+            "it now means what it means to DeepSpeed."
+        )
+    notes += _accept_data_changes(checkpoint, identity, config, progress)
     notes += _changed_hyperparameters(checkpoint.manifest.config, config)
     if _loss_has_changed(checkpoint.manifest, identity):
         if not config.checkpoints.allow_loss_change:
@@ -157,6 +176,15 @@ def check_same_run(
             )
         notes.append("Going on with a changed loss function.")
     return notes
+
+
+def _is_reweighed_blend(
+    manifest: Manifest, identity: Identity, fingerprint_by_samples: str | None
+) -> bool:
+    """Whether the data differs from the checkpoint's only in what its weights are shares of."""
+    before = manifest.identity.data
+    same_files = before == fingerprint_by_samples
+    return manifest.had_first_release_rules and same_files and before != identity.data
 
 
 def _check_same_computation(

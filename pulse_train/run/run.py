@@ -59,8 +59,12 @@ class Run:
         template: Template | None = None,
         data_fingerprint: str | None = None,
         loss_function: LossFunction | None = None,
+        fingerprint_by_samples: str | None = None,
     ) -> None:
-        """Check that the checkpoint of `resume` fits this run. No weight is loaded yet."""
+        """Check that the checkpoint of `resume` fits this run. No weight is loaded yet.
+
+        The two fingerprints are those of the training corpus, if the run has one.
+        """
         self.config, self.world, self.directory, self.resume = config, world, directory, resume
         self._source, self._options = source, config.checkpoints
         fetch_model(source, world, fingerprint=True)
@@ -76,7 +80,7 @@ class Run:
         #: What `begin` tells the user about the starting point.
         self._notes = [resume.note] if resume.note else []
         if resume.checkpoint:
-            self._notes += self._check(resume.checkpoint)
+            self._notes += self._check(resume.checkpoint, fingerprint_by_samples)
         with world.together():
             _ = source.weights  # This refuses an adapter whose base has changed.
         self._contents.read_constants()
@@ -92,12 +96,14 @@ class Run:
             config.checkpoints, world, directory, self.progress, self._saver, self._export
         )
 
-    def _check(self, checkpoint: Checkpoint) -> list[str]:
+    def _check(self, checkpoint: Checkpoint, fingerprint_by_samples: str | None) -> list[str]:
         """Refuse a checkpoint that does not fit. Return notices of the changes since."""
         shapes = self._contents.shapes
         check_same_model(checkpoint, self.identity, shapes, self._source, self.resume.own)
         if self.resume.continues:
-            return check_same_run(checkpoint, self.identity, self.config, self.progress)
+            return check_same_run(
+                checkpoint, self.identity, self.config, self.progress, fingerprint_by_samples
+            )
         change = change_of_rope_flags(checkpoint.manifest, self.identity, self.config)
         return [f"They were trained {change}."] if change else []
 

@@ -30,7 +30,7 @@ def until(condition):
 
 def gated(settings, before_write=lambda step: None, before_step=lambda step: None):
     """Train with hooks before this rank's file and before each step. Tell who wrote each step."""
-    write, take, steps, writers = checkpoint_format.write_file, Engine.step, [], {}
+    write, take, steps, writers = checkpoint_format.write_file, Engine.accumulate, [], {}
 
     def write_file(path, chunks):
         if path.name.startswith("rank-"):
@@ -40,14 +40,14 @@ def gated(settings, before_write=lambda step: None, before_step=lambda step: Non
             before_write(step)
         return write(path, chunks)
 
-    def step(*arguments):
+    def step(*arguments, **options):
         steps.append(len(steps) + 1)
         before_step(steps[-1])
-        return take(*arguments)
+        return take(*arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint_format, "write_file", write_file)
-        patch.setattr(Engine, "step", step)
+        patch.setattr(Engine, "accumulate", step)
         train_on_rank(settings)
     return writers
 

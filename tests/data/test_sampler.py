@@ -220,7 +220,6 @@ def test_weights_over_bin_files_are_shares_of_the_tokens(load, tokenizer, tmp_pa
         return sum(size(s) for s in samples if s.source == 0) / sum(map(size, samples))
 
     assert share(lambda sample: len(sample.ids), *words) == pytest.approx(0.7, abs=0.005)
-    assert share(lambda _: 1, *words, compatible_with="0.1.0") == pytest.approx(0.7, abs=0.005)
 
 
 def test_a_ramp_up_cuts_the_same_packs_into_growing_steps(corpus):

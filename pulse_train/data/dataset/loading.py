@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from pulse_train.config.data import FIRST_RELEASE, DataOptions, split_shares
+from pulse_train.config.data import DataOptions, split_shares
 from pulse_train.data.dataset.account import account, describe, set_aside
 from pulse_train.data.dataset.bpe_dropout import BpeDropout
 from pulse_train.data.dataset.corpus import Corpus
@@ -104,13 +104,12 @@ def load_data(
 
     def corpus(name: str, selections: list[SourceSelection]) -> Corpus:
         own_dropout = dropout if name == "train" else None
-        blends = options.compatible_with != FIRST_RELEASE
         if options.judgements:
             loaded: Corpus = PreferenceCorpus(
                 selections, seq_length + 1, paired=options.judgements == "pairs"
             )
         else:
-            loaded = Corpus(selections, seq_length + 1, options.overlong, own_dropout, blends)
+            loaded = Corpus(selections, seq_length + 1, options.overlong, own_dropout)
         if own_dropout and loaded.has_token_weights:
             raise UserError("--bpe-dropout changes tokens that have weights here. Leave it out.")
         _refuse_empty(name, loaded)

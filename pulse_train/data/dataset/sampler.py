@@ -108,13 +108,13 @@ class StepSampler:
             steps += sizes.steps_for(math.ceil(rest * room), steps)
         return steps
 
-    def steps_before(self, position: DataPosition, taken: int, exactly: bool = False) -> int:
+    def steps_before(self, position: DataPosition, taken: int) -> int:
         """How many steps lead to `position`, which a run has reached in `taken` steps.
 
         The two numbers differ only if the run's data or batch size has changed on the way.
         """
         sizes = self.batch_sizes
-        if not (self._counted or exactly):
+        if not self._counted:
             before = self.steps_in(position.epoch, exactly=True)
             return before + sizes.steps_for(position.offset, before)
         through = self.steps_in(position.epoch + 1, exactly=True)
