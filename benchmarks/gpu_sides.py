@@ -80,16 +80,20 @@ class Result(dict[str, Any]):
 
 def pulse_train_side(case: Case, job: dict[str, Any], result: Result) -> None:
     """The trainer's own loop. Without `--save` it writes neither a checkpoint nor a model."""
+    from pulse_train.config.resolved import ResolvedConfig
     from pulse_train.launch.signals import StopMonitor
+    from pulse_train.model.config import DTYPES
     from pulse_train.model.registry import spec_of
     from pulse_train.trainer.kernel_report import own_kernels
     from pulse_train.training import loop
     from pulse_train.training.train import train_as_rank
 
     class Observer(loop.Reporter):
-        def __init__(self, config: TrainConfig, *others: Any) -> None:
-            super().__init__(config, *others)
-            in_use = own_kernels(config, spec_of(case.config, case.shape), DEVICE)
+        def __init__(self, resolved: ResolvedConfig, *others: Any) -> None:
+            super().__init__(resolved, *others)
+            config = TrainConfig(**resolved.stored())
+            dtype = DTYPES[resolved.model.precision]
+            in_use = own_kernels(spec_of(case.config, case.shape), DEVICE, dtype)
             result.add(kernels_in_use=in_use.remark, replaced=in_use.replaced)
             self._measurements = measure_steps(case, config, result)
             next(self._measurements)

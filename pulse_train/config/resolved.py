@@ -82,6 +82,16 @@ class ResolvedParallel(Part, ProcessOptions, EngineOptions):
     zero_stage: int  # type: ignore[assignment]  # The flag's type lists the stages.
     tile_size: int
 
+    @classmethod
+    def of(cls, config: TrainConfig, device: str) -> Self:
+        """Fold Megatron's second names into ours, and take the tile size of this kind of device."""
+        settled = {
+            "checkpoint_activations": config.recomputes,
+            "offload_param": config.offload_param or config.remote_device == "cpu",
+            "tile_size": config.tile_size_on(device),
+        }
+        return cls.pick(asdict(config) | settled)
+
 
 @dataclass(kw_only=True)
 class ResolvedCheckpoints(Part, CheckpointOptions):
@@ -124,18 +134,13 @@ class ResolvedConfig:
         for name in ("lr", "seq_length", "zero_stage"):
             if getattr(config, name) is None:
                 raise ValueError(f"The config is not resolved: {name} is still open.")
-        values = asdict(config) | {
-            "precision": config.precision,
-            "checkpoint_activations": config.recomputes,
-            "offload_param": config.offload_param or config.remote_device == "cpu",
-            "tile_size": config.tile_size_on(device),
-        }
+        values = asdict(config) | {"precision": config.precision}
         return cls(
             model=ResolvedModel.pick(values),
             data=ResolvedData.pick(values),
             objective=ResolvedObjective.pick(values),
             optimizer=ResolvedOptimizer.pick(values),
-            parallel=ResolvedParallel.pick(values),
+            parallel=ResolvedParallel.of(config, device),
             checkpoints=ResolvedCheckpoints.pick(values),
             validation=ResolvedValidation.pick(values),
             reports=ResolvedReports.pick(values),

@@ -17,6 +17,7 @@ Config = TypeVar("Config", bound=RunOptions)
 
 
 def with_defaults(config: Config, source: ModelSource, device: torch.device) -> Config:
+    """Fill in the sequence length, the precision, and what the model's own files imply."""
     given, tokenizer = explicit(config), source.tokenizer
     changes: dict[str, Any] = {"seq_length": source.seq_length()}
     if not (config.fp32 or config.bf16 or config.fp16):
@@ -30,7 +31,7 @@ def with_defaults(config: Config, source: ModelSource, device: torch.device) -> 
 
 
 def with_run_defaults(config: TrainConfig, resumed: dict[str, Any]) -> TrainConfig:
-    """`resumed` has the options of the run that goes on, and is empty for a new one."""
+    """Keep the options that a resumed run began with. `resumed` is empty for a new run."""
     given = explicit(config)
     changes: dict[str, Any] = {}
     if config.objective in WITH_REFERENCE and "lora_dropout" not in given:
@@ -46,6 +47,7 @@ def with_run_defaults(config: TrainConfig, resumed: dict[str, Any]) -> TrainConf
 
 
 def default_lr(config: TrainConfig, source: ModelSource, resumed: dict[str, Any]) -> float:
+    """The peak learning rate, if neither a flag nor the DeepSpeed config gives one."""
     if "lr" in resumed:
         return resumed["lr"]
     return usual_rate(config, source.spec.hidden_size, source.lora)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pulse_train.config.options import amended, explicit
 from pulse_train.config.plan import PlanConfig
+from pulse_train.config.resolved import ResolvedParallel
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
 from pulse_train.interop.deepspeed_config import lookup
@@ -38,6 +39,8 @@ class EarlierRun(NamedTuple):
 
 
 class Decision(NamedTuple):
+    """The config with the layout filled in."""
+
     config: TrainConfig
     #: What to tell the user: the choice, and that it may not fit or may leave the GPUs idle.
     note: str | None = None
@@ -56,7 +59,8 @@ def decide(
     if config.precision == "fp32":
         gpus = gpus._replace(gpu_tflops=gpus.gpu_tflops / _FP32_SLOWER)
     cluster = PlanConfig(**explicit(config) | sizes | gpus._asdict())
-    if kept := _kept(job, cluster, earlier):
+    kept = _kept(job, cluster, earlier)
+    if kept:
         estimate, how = kept, "as before"
     else:
         try:
@@ -77,11 +81,13 @@ def decide(
 
 
 def _worth_choosing(job: Job, cluster: PlanConfig) -> list[Estimate]:
-    """The estimates at the given context size or at 1, if one of them fits without more offload."""
+    """Search the context size only if, without that, the run must offload or does not fit."""
     usual = estimates(job, amended(cluster, context_parallel_size=cluster.context_parallel_size))
     given = fixed_options(cluster)
-    for best in ranked(usual, cluster)[:1]:
-        if all(name in given for name in OFFLOADS if getattr(best.candidate, name)):
+    fitting = ranked(usual, cluster)
+    if fitting:
+        offloads = {name for name in OFFLOADS if getattr(fitting[0].candidate, name)}
+        if offloads <= given.keys():
             return usual
     return estimates(job, cluster)
 
@@ -110,7 +116,8 @@ def _kept(job: Job, cluster: PlanConfig, earlier: EarlierRun | None) -> Estimate
     same_work = all(getattr(config, name) == getattr(cluster, name) for name in _SAME_WORK)
     if not (same_work and math.isclose(size, cluster.gpu_memory, rel_tol=_SAME_SIZE)):
         return None
-    before, given = Candidate.of(config, earlier.ranks).options(), fixed_options(cluster)
+    as_before = Candidate.of(ResolvedParallel.of(config, job.device), earlier.ranks)
+    before, given = as_before.options(), fixed_options(cluster)
     # Without recomputation there are no inputs to offload.
     before["offload_activations"] &= given.get("checkpoint_activations", True)
     try:
@@ -118,7 +125,7 @@ def _kept(job: Job, cluster: PlanConfig, earlier: EarlierRun | None) -> Estimate
     except UserError:
         return None
     # Where the user has changed an option, the others stay only if they still fit.
-    unchanged = estimate.candidate == Candidate.of(config, earlier.ranks)
+    unchanged = estimate.candidate == as_before
     return estimate if unchanged or fits(estimate, cluster) else None
 
 
@@ -143,9 +150,11 @@ def _memory_warning(job: Job, estimate: Estimate, cluster: PlanConfig) -> str | 
     else:
         needed, available, where = memory.total, room(cluster), "its GPU"
     lighter = " --quantize nf4," if job.model.lora else " --lora-rank 16,"
+    if job.model.quantization:
+        lighter = ""
     return (
         f"WARNING: This run may not fit. With full sequences, a rank needs an estimated "
         f"{needed / GIB:.1f} GiB on {where}, and has {available / GIB:.1f} for tensors. If memory "
-        f"runs out, try more GPUs,{lighter * (not job.model.quantization)} a smaller "
+        f"runs out, try more GPUs,{lighter} a smaller "
         "--seq-length or other layout flags: `pulse-train plan` lists those that fit."
     )

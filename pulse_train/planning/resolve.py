@@ -18,13 +18,14 @@ import torch
 
 from pulse_train.config.megatron import idle_flags
 from pulse_train.config.options import amended, explicit, flag
-from pulse_train.config.resolved import ResolvedConfig, ResolvedParallel
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.config.runs import EvalConfig, RunOptions, TrainConfig
 from pulse_train.distributed.layout import Layout
 from pulse_train.errors import UserError
 from pulse_train.interop.deepspeed_config import adopt, read_user_config
 from pulse_train.model.config import DTYPES
 from pulse_train.planning.defaults import default_lr, with_defaults, with_run_defaults
+from pulse_train.planning.estimator.job import layout_of
 from pulse_train.planning.gpu_defaults import Decision, EarlierRun, decide, fixed_by
 from pulse_train.planning.hardware import Processes
 from pulse_train.planning.zero_stage import choose_zero_stage
@@ -110,17 +111,6 @@ def resolve_for_scoring(
     # Without gradients, activation checkpointing only runs the MLP in tiles, so long samples fit.
     flat = TrainConfig(**given, lr=0.0, zero_stage=0, checkpoint_activations=True)
     return ResolvedConfig.of(flat, device.type)
-
-
-def layout_of(parallel: ResolvedParallel, ranks: int) -> Layout:
-    return Layout(
-        ranks,
-        tensor=parallel.tensor_model_parallel_size,
-        pipeline=parallel.pipeline_model_parallel_size,
-        zero=parallel.zero_stage,
-        expert=parallel.expert_model_parallel_size,
-        context=parallel.context_parallel_size,
-    )
 
 
 def _check_against_model(config: TrainConfig, source: ModelSource) -> None:

@@ -38,12 +38,15 @@ def print_summary(
         dtype=setup.model_config.dtype, hidden_dropout=config.hidden_dropout
     )
     device = "cuda" if setup.gpu_memory else world.device.type
-    job, candidate = Job.of(config, model, device), Candidate.of(config, world.size)
+    resolved = setup.resolved
+    job = Job.of_run(resolved, model, device)
+    candidate = Candidate.of(resolved.parallel, world.size)
     if device == "cpu":
         tensors = tensors_with_data(job, candidate, sampler, setup.model_config.noisy)
     else:
         tensors = peak_memory(job, candidate)
-    copies, local_ranks = saves_in_background(config, taken, steps), process_info().local_world
+    copies = saves_in_background(resolved.checkpoints, resolved.validation, taken, steps)
+    local_ranks = process_info().local_world
     process = process_memory(job, candidate, tensors, copies, local_ranks)
     available = setup.gpu_memory * GIB or host_memory() / local_ranks
     lines = [

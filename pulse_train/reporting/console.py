@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from pulse_train.checkpoint.progress import Progress
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.resolved import ResolvedData, ResolvedReports
 from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.launch.environment import in_notebook
 from pulse_train.printing import visible
@@ -20,8 +20,16 @@ _IMBALANCE = "expert_imbalance"
 
 
 class Console:
-    def __init__(self, config: TrainConfig, ranks: int, progress: Progress, total: int) -> None:
-        self._config, self._ranks, self._progress, self._total = config, ranks, progress, total
+    def __init__(
+        self,
+        reports: ResolvedReports,
+        data: ResolvedData,
+        ranks: int,
+        progress: Progress,
+        total: int,
+    ) -> None:
+        self._reports, self._data = reports, data
+        self._ranks, self._progress, self._total = ranks, progress, total
         self._pending: list[dict[str, Any]] = []
         #: The time of the latest steps, from which the time left is estimated.
         self._step_times: deque[float] = deque(maxlen=50)
@@ -47,16 +55,16 @@ class Console:
         self._pending.append(metrics)
         self._step_times.append(metrics["step_time_s"])
         if (
-            metrics["iteration"] % self._config.log_interval == 0
+            metrics["iteration"] % self._reports.log_interval == 0
             or metrics["iteration"] == self._total
         ):
-            is_short = self._config.log_format == "short"
+            is_short = self._reports.log_format == "short"
             self.print(self._short_line() if is_short else self._megatron_line())
             self._pending.clear()
 
     def score(self, split: str, iteration: int, score: Score) -> None:
         which = "" if score.name == split else f" ({score.name})"
-        if self._config.log_format == "short":
+        if self._reports.log_format == "short":
             values = {"perplexity": score.perplexity, **score.metrics}
             shown = [key for key in ("perplexity", *_REWARDS) if key in values]
             details = "".join(
@@ -107,7 +115,7 @@ class Console:
         steps, last, mean = self._pending, self._pending[-1], self._mean
         seconds = mean("step_time_s")
         norm = float("nan") if last["grad_norm"] is None else last["grad_norm"]
-        sizes = BatchSizes(self._config.global_batch_size, self._config.rampup_batch_size)
+        sizes = BatchSizes(self._data.global_batch_size, self._data.rampup_batch_size)
         worst = [max(step[_IMBALANCE].values()) for step in steps if _IMBALANCE in step]
         fields = [
             f"iteration {last['iteration']}/{self._total}",

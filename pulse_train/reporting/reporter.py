@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pulse_train.checkpoint.progress import Progress
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.reporting.console import Console
 from pulse_train.reporting.replies import SAMPLES, SampleReply
 from pulse_train.reporting.trackers.plot import Plot
@@ -37,7 +37,7 @@ class NullReporter:
 class Reporter(NullReporter):
     def __init__(
         self,
-        config: TrainConfig,
+        config: ResolvedConfig,
         directory: RunDirectory,
         ranks: int,
         progress: Progress,
@@ -49,12 +49,12 @@ class Reporter(NullReporter):
         self._directory, self._progress, self._ended = directory, progress, False
         self._trackers: dict[str, Tracker] = {
             name: open_service(name, config, directory, progress)
-            for name in chosen_services(config)
+            for name in chosen_services(config.reports)
         }
-        if config.save is not None:
-            title = config.run_name or directory.path.resolve().name
+        if config.checkpoints.save is not None:
+            title = config.reports.run_name or directory.path.resolve().name
             self._trackers = {"the plot": Plot(directory.path, title), **self._trackers}
-        self._console = Console(config, ranks, progress, total)
+        self._console = Console(config.reports, config.data, ranks, progress, total)
 
     def step(self, metrics: dict[str, Any]) -> None:
         self._directory.append("metrics.jsonl", metrics)

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.device import deterministic_kernels
 from pulse_train.distributed.world import World
 from pulse_train.kernels.choice import choose_attention, choose_kernels, choose_recurrent
-from pulse_train.model.config import DTYPES
 from pulse_train.model.spec import ModelSpec
 
 #: A warning names at most this many ranks.
@@ -25,14 +23,19 @@ class KernelsInUse(NamedTuple):
     replaced: tuple[str, ...]
 
 
-def own_kernels(config: TrainConfig, spec: ModelSpec, device: torch.device) -> KernelsInUse:
+def own_kernels(
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    attention_dropout: float = 0.0,
+    deterministic: bool = False,
+) -> KernelsInUse:
     """Choose and check all kernels that this rank needs for the model."""
-    dtype = DTYPES[config.precision]
     kernels = choose_kernels(device, dtype)
     in_use = KernelsInUse(kernels.name, kernels.remark, kernels.replaced)
     # By name, since a machine without a GPU may lack Triton.
     if kernels.attend.__module__ == "pulse_train.kernels.triton.attention":
-        in_use = _with_flash(in_use, config, spec, device)
+        in_use = _with_flash(in_use, spec, device, dtype, attention_dropout, deterministic)
     if not spec.recurrent:
         return in_use
     recurrent = choose_recurrent(device, dtype)
@@ -57,21 +60,26 @@ def report_kernels(mine: KernelsInUse, world: World) -> tuple[str, list[str]]:
 
 
 def _with_flash(
-    in_use: KernelsInUse, config: TrainConfig, spec: ModelSpec, device: torch.device
+    in_use: KernelsInUse,
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    attention_dropout: float,
+    deterministic: bool,
 ) -> KernelsInUse:
     """Add the version of FlashAttention that each of the model's head sizes gets."""
     from pulse_train.kernels.triton.flash_versions import takes_head_size
 
     name, remark, replaced = in_use
     slower = "so a slower attention replaces it, with one call for each sample."
-    if config.attention_dropout:
+    if attention_dropout:
         replaced += (f"Flash attention does not run with --attention-dropout, {slower}",)
     for size in sorted({spec.attention_shape(layer).head_dim for layer in range(spec.num_layers)}):
         if not takes_head_size(size):
             replaced += (f"Flash attention does not take heads of size {size}, {slower}",)
             continue
-        with deterministic_kernels() if config.deterministic_mode else nullcontext():
-            newer = choose_attention(device, DTYPES[config.precision], size)
+        with deterministic_kernels() if deterministic else nullcontext():
+            newer = choose_attention(device, dtype, size)
         replaced += newer.replaced
         if newer.name:
             name += f" {newer.name}"

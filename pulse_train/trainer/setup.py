@@ -85,7 +85,13 @@ def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetu
             block = _largest_block(source, layout)
             settings = deepspeed_settings(config, user, layout.data, world.device, block)
             optimizer_class(config)
-            mine = own_kernels(config, spec, world.device)
+            mine = own_kernels(
+                spec,
+                world.device,
+                DTYPES[resolved.model.precision],
+                resolved.model.attention_dropout,
+                resolved.parallel.deterministic_mode,
+            )
         kernels, kernel_notes = report_kernels(mine, world)
         mesh = Mesh(world, layout, config.sequence_parallel)
         check_settings(settings, config.deepspeed_config, Mpu(mesh))

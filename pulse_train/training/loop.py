@@ -30,7 +30,9 @@ def train_loop(
     with world.together():
         if world.rank == 0:
             directory = trainer.directory
-            reporter = Reporter(config, directory, world.size, progress, total, callbacks.notify)
+            reporter = Reporter(
+                trainer.setup.resolved, directory, world.size, progress, total, callbacks.notify
+            )
 
     def due(interval: int) -> bool:
         return bool(interval) and progress.iteration % interval == 0

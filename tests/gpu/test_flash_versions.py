@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
-from pulse_train import TrainConfig, UserError
+from pulse_train import UserError
 from pulse_train.kernels import choice, offers, reference
 from pulse_train.kernels.segments import Segments
 from pulse_train.model.registry import spec_of
@@ -94,7 +94,7 @@ def packages(monkeypatch, whole_model):
 
 def in_use(head_dim=64, **options):
     spec = spec_of(SIZES | {"model_type": "llama", "head_dim": head_dim}, "the config")
-    return own_kernels(TrainConfig(model="any", bf16=True, **options), spec, DEVICE)
+    return own_kernels(spec, DEVICE, torch.bfloat16, **options)
 
 
 def attention_results(attend, dtype):

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 from pulse_train import EvalConfig, TrainConfig, TrainingError, UserError, evaluate, train
 from pulse_train.cli import dispatch
-from pulse_train.config.parsing import to_yaml
 from pulse_train.interop.parsing import parse
 from pulse_train.planning.defaults import with_run_defaults
 from pulse_train.planning.learning_rates import usual_rate
@@ -130,7 +130,9 @@ def test_no_recomputation_contradicts_the_flags_that_recompute(tmp_path, rival):
     with pytest.raises(UserError, match=f"contradicts {rival.split()[0]}"):
         parse(TrainConfig, [*words, "--no-checkpoint-activations"], "train")
     # A run's own config.yaml says `checkpoint_activations: false` there, and must still be read.
-    (tmp_path / "config.yaml").write_text(to_yaml(parse(TrainConfig, words, "train")))
+    (tmp_path / "config.yaml").write_text(
+        yaml.safe_dump(asdict(parse(TrainConfig, words, "train")))
+    )
     assert parse(TrainConfig, ["--config", str(tmp_path / "config.yaml")], "train").recomputes
 
 

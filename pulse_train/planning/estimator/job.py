@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from pulse_train.config.options import flag
+from pulse_train.config.resolved import ResolvedConfig, ResolvedParallel
 from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.layout import Layout
 from pulse_train.model.config import ModelConfig
@@ -15,6 +16,17 @@ from pulse_train.planning.estimator.sizes import ModelSizes, StageSizes
 OFFLOADS = ("offload_optimizer", "offload_param", "offload_activations")
 #: The flags that trade time for memory.
 SWITCHES = ("checkpoint_activations", "sequence_parallel", *OFFLOADS)
+
+
+def layout_of(parallel: ResolvedParallel, ranks: int) -> Layout:
+    return Layout(
+        ranks,
+        tensor=parallel.tensor_model_parallel_size,
+        pipeline=parallel.pipeline_model_parallel_size,
+        zero=parallel.zero_stage,
+        expert=parallel.expert_model_parallel_size,
+        context=parallel.context_parallel_size,
+    )
 
 
 @dataclass(frozen=True)
@@ -32,19 +44,17 @@ class Candidate:
     recompute_num_layers: int | None = None
 
     @classmethod
-    def of(cls, config: TrainConfig, ranks: int) -> Self:
-        """How a run trains with `config`, in which every default has been filled in."""
-        sizes = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
-        further = config.expert_model_parallel_size, config.context_parallel_size
+    def of(cls, parallel: ResolvedParallel, ranks: int) -> Self:
+        """The candidate that a run trains with."""
         return cls(
-            Layout(ranks, *sizes, config.zero_stage or 0, *further),
-            config.recomputes,
-            config.sequence_parallel,
-            config.offload_optimizer,
-            config.offload_param,
-            config.offload_activations,
-            config.micro_batch_size,
-            config.recompute_num_layers,
+            layout_of(parallel, ranks),
+            checkpoint_activations=parallel.checkpoint_activations,
+            sequence_parallel=parallel.sequence_parallel,
+            offload_optimizer=parallel.offload_optimizer,
+            offload_param=parallel.offload_param,
+            offload_activations=parallel.offload_activations,
+            micro_batch_size=parallel.micro_batch_size,
+            recompute_num_layers=parallel.recompute_num_layers,
         )
 
     def switches(self) -> list[str]:
@@ -105,6 +115,7 @@ class Job:
 
     @classmethod
     def of(cls, config: TrainConfig, model: ModelConfig, device: str) -> Self:
+        """The job of a flat config, whose layout is still to be chosen."""
         assert config.seq_length is not None
         return cls(
             ModelSizes(model),
@@ -114,6 +125,18 @@ class Job:
             config.share_prefixes,
             config.judgements,
             config.tile_size_on(device),
+        )
+
+    @classmethod
+    def of_run(cls, config: ResolvedConfig, model: ModelConfig, device: str) -> Self:
+        return cls(
+            ModelSizes(model),
+            device,
+            config.data.seq_length,
+            config.data.global_batch_size,
+            config.parallel.share_prefixes,
+            config.objective.judgements,
+            config.parallel.tile_size,
         )
 
     @property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.resolved import ResolvedCheckpoints, ResolvedValidation
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.distributed.host_memory import free_host_memory
 from pulse_train.planning.estimator.job import Candidate, Job
@@ -60,11 +60,15 @@ def tensors_with_data(job: Job, candidate: Candidate, sampler: StepSampler, nois
     return peak_memory(replace(job, seq_length=math.ceil(filled * job.seq_length)), candidate)
 
 
-def saves_in_background(config: TrainConfig, taken: int, steps: int) -> bool:
+def saves_in_background(
+    checkpoints: ResolvedCheckpoints, validation: ResolvedValidation, taken: int, steps: int
+) -> bool:
     """Whether a checkpoint may be due after step `taken` and before the last of `steps`."""
 
     def is_due(interval: int) -> bool:
         return bool(interval) and (taken // interval + 1) * interval < steps
 
-    keeps_best = config.load_best_model_at_end and is_due(config.eval_interval)
-    return bool(config.save and config.async_save and (is_due(config.save_interval) or keeps_best))
+    if not (checkpoints.save and checkpoints.async_save):
+        return False
+    keeps_best = checkpoints.load_best_model_at_end and is_due(validation.eval_interval)
+    return is_due(checkpoints.save_interval) or keeps_best

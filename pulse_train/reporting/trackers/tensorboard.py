@@ -5,7 +5,7 @@ from pathlib import Path
 from torch.utils.tensorboard import SummaryWriter
 
 from pulse_train.checkpoint.progress import Progress
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.errors import UserError
 from pulse_train.printing import visible
 from pulse_train.reporting.replies import SampleReply
@@ -13,8 +13,8 @@ from pulse_train.run.directory import RunDirectory
 
 
 class TensorBoard:
-    def __init__(self, config: TrainConfig, directory: RunDirectory, progress: Progress) -> None:
-        folder = Path(config.tensorboard_dir or directory.path / "tensorboard").expanduser()
+    def __init__(self, config: ResolvedConfig, directory: RunDirectory, progress: Progress) -> None:
+        folder = Path(config.reports.tensorboard_dir or directory.path / "tensorboard").expanduser()
         # TensorBoard hides old events from this step on. Step 0 holds the first validation.
         purge_step = progress.iteration + 1 if progress.iteration or progress.validated == 0 else 0
         try:

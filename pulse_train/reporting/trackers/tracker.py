@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
 from pulse_train.checkpoint.progress import Progress
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.output import ReportOptions
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.errors import UserError
 from pulse_train.reporting.replies import SampleReply
 from pulse_train.run.directory import RunDirectory
@@ -34,12 +35,12 @@ SERVICES = {
 }
 
 
-def chosen_services(config: TrainConfig) -> list[str]:
-    """The services that `config` asks for. Refuses one whose package is missing."""
+def chosen_services(options: ReportOptions) -> list[str]:
+    """The services that `options` ask for. Refuses one whose package is missing."""
     names = [
         name
         for name, service in SERVICES.items()
-        if name in config.report_to or getattr(config, service.implied_by)
+        if name in options.report_to or getattr(options, service.implied_by)
     ]
     for name in names:
         if find_spec(name) is None:
@@ -50,7 +51,7 @@ def chosen_services(config: TrainConfig) -> list[str]:
 
 
 def open_service(
-    name: str, config: TrainConfig, directory: RunDirectory, progress: Progress
+    name: str, config: ResolvedConfig, directory: RunDirectory, progress: Progress
 ) -> Tracker:
     module = import_module(f"{__package__}.{name}")
     return getattr(module, SERVICES[name].class_name)(config, directory, progress)

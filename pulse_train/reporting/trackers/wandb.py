@@ -3,21 +3,20 @@
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import wandb
 
 from pulse_train.atomic import write_atomically
 from pulse_train.checkpoint.progress import Progress
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.errors import UserError
 from pulse_train.reporting.replies import SampleReply
 from pulse_train.run.directory import RunDirectory
 
 
 class WeightsAndBiases:
-    def __init__(self, config: TrainConfig, directory: RunDirectory, progress: Progress) -> None:
+    def __init__(self, config: ResolvedConfig, directory: RunDirectory, progress: Progress) -> None:
         path = directory.path.resolve()
         # W&B cannot delete logged steps, so a step that runs again after a resume is not sent.
         self._file = path / "wandb" / "sent.json"
@@ -33,8 +32,10 @@ class WeightsAndBiases:
                 id=run_id,
                 resume="allow",
                 reinit="create_new",
-                project=config.wandb_project or os.environ.get("WANDB_PROJECT") or "pulse-train",
-                name=config.run_name or os.environ.get("WANDB_NAME") or path.name,
+                project=config.reports.wandb_project
+                or os.environ.get("WANDB_PROJECT")
+                or "pulse-train",
+                name=config.reports.run_name or os.environ.get("WANDB_NAME") or path.name,
                 dir=path,
                 settings=wandb.Settings(console="off", quiet=True),
             )
@@ -43,7 +44,7 @@ class WeightsAndBiases:
                 f"Weights & Biases did not start: {str(error).rstrip('.')}. Check --wandb-project, "
                 "WANDB_RUN_ID and `wandb login`, or set WANDB_MODE=offline."
             ) from None
-        self._run.config.update(asdict(config), allow_val_change=True)
+        self._run.config.update(config.stored(), allow_val_change=True)
         self._run.define_metric("*", step_metric="iteration")
 
     def log(self, series: str, iteration: int, values: dict[str, float]) -> None:
