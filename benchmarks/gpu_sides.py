@@ -170,7 +170,7 @@ def measure_steps(
 def planned_memory(config: TrainConfig) -> int:
     """The bytes that `pulse-train plan --json` gives for the layout that the run took."""
     from pulse_train.commands.plan import plan
-    from pulse_train.config.plan import PlanConfig
+    from pulse_train.config.commands import PlanConfig
 
     names = (*LAYOUT, "model", "seq_length", "global_batch_size", "lora_rank", config.precision)
     given = {name: getattr(config, name) for name in names if getattr(config, name) is not None}

@@ -17,7 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pulse_train.config.plan import PlanConfig
+from pulse_train.config.commands import PlanConfig
 from pulse_train.planning.estimator.job import SWITCHES
 from pulse_train.planning.estimator.search import estimates, job_of
 from tests.support.dialogues import write_jsonl

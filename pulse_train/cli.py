@@ -28,19 +28,17 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "init": Command("config.init:InitConfig", "commands.init:init"),
+    "init": Command("config.commands:InitConfig", "commands.init:init"),
     "train": Command("config.runs:TrainConfig", "training.api:train"),
     "eval": Command("config.runs:EvalConfig", "commands.evaluate:print_scores", True),
-    "chat": Command("config.tools:ChatConfig", "commands.chat:chat"),
-    "export": Command("config.tools:ExportConfig", "commands.export:export"),
-    "plan": Command("config.plan:PlanConfig", "commands.plan:plan"),
-    "doctor": Command("config.cluster:DoctorConfig", "commands.doctor:doctor"),
-    "requeue": Command("config.cluster:RequeueConfig", "commands.requeue:requeue"),
-    "data inspect": Command(
-        "config.data_commands:InspectConfig", "commands.data_inspect:inspect", True
-    ),
-    "data prepare": Command("config.data_commands:PrepareConfig", "commands.data_prepare:prepare"),
-    "convert-config": Command("config.convert:ConvertConfig", "commands.convert:convert_config"),
+    "chat": Command("config.commands:ChatConfig", "commands.chat:chat"),
+    "export": Command("config.commands:ExportConfig", "commands.export:export"),
+    "plan": Command("config.commands:PlanConfig", "commands.plan:plan"),
+    "doctor": Command("config.commands:DoctorConfig", "commands.doctor:doctor"),
+    "requeue": Command("config.commands:RequeueConfig", "commands.requeue:requeue"),
+    "data inspect": Command("config.commands:InspectConfig", "commands.data_inspect:inspect", True),
+    "data prepare": Command("config.commands:PrepareConfig", "commands.data_prepare:prepare"),
+    "convert-config": Command("config.commands:ConvertConfig", "commands.convert:convert_config"),
 }
 #: TRL's commands, which are `train` with the first of these objectives, or another if asked.
 _OBJECTIVES = {"sft": ("sft",), "dpo": ("dpo", "ipo", "orpo", "simpo"), "kto": ("kto",)}

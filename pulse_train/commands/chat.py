@@ -14,9 +14,9 @@ from transformers.utils import logging
 
 from pulse_train.checkpoint.export import published_entries
 from pulse_train.checkpoint.portable import stop_ids_of
+from pulse_train.config.commands import ChatConfig
 from pulse_train.config.data import RecordOptions
 from pulse_train.config.runs import RunOptions
-from pulse_train.config.tools import ChatConfig
 from pulse_train.data.formats.conversation import BadRecord
 from pulse_train.data.formats.tools import read_tools
 from pulse_train.data.readers.json_text import parse

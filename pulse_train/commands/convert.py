@@ -8,10 +8,9 @@ from typing import Any
 import yaml
 
 from pulse_train import __version__
+from pulse_train.config.commands import ConvertConfig, InspectConfig
 from pulse_train.config.config_file import read_entries
-from pulse_train.config.convert import ConvertConfig
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
-from pulse_train.config.data_commands import InspectConfig
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
 from pulse_train.interop.vocabulary.conversion import Conversion, convert_settings

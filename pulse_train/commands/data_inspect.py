@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from pulse_train.config.commands import InspectConfig
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
-from pulse_train.config.data_commands import InspectConfig
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.data.dataset.loading import load_data
 from pulse_train.data.dataset.sampler import StepSampler

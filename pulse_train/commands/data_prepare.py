@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from pulse_train.config.data_commands import PrepareConfig
+from pulse_train.config.commands import PrepareConfig
 from pulse_train.data.dataset.account import stores_warning
 from pulse_train.data.dataset.loading import template_for
 from pulse_train.data.readers.sources import training_sources

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_train.commands.doctor_checks import CHECKS, Finding, nearest_folder, run_check
-from pulse_train.config.cluster import DoctorConfig
+from pulse_train.config.commands import DoctorConfig
 from pulse_train.config.options import amended, explicit
 from pulse_train.errors import UserError
 from pulse_train.launch.environment import starts_ranks

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pulse_train import __version__
-from pulse_train.config.cluster import DoctorConfig
+from pulse_train.config.commands import DoctorConfig
 from pulse_train.errors import UserError
 
 Verdict = Literal["ok", "note", "skip", "FAIL"]

@@ -12,8 +12,8 @@ from pulse_train.checkpoint.held import newest_held
 from pulse_train.checkpoint.manager import checkpoints_in, folder_for
 from pulse_train.checkpoint.run_result import exported_step, result_checkpoints
 from pulse_train.commands.export_megatron import export_megatron
+from pulse_train.config.commands import ExportConfig
 from pulse_train.config.runs import RunOptions
-from pulse_train.config.tools import ExportConfig
 from pulse_train.errors import UserError
 from pulse_train.hub import ModelFolder
 from pulse_train.printing import show

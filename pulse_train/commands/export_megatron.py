@@ -5,8 +5,8 @@ from pathlib import Path
 from pulse_train.checkpoint.config_files import config_files_of
 from pulse_train.checkpoint.export import model_files, published_entries
 from pulse_train.checkpoint.folder import write_folder
+from pulse_train.config.commands import ExportConfig
 from pulse_train.config.runs import TrainConfig
-from pulse_train.config.tools import ExportConfig
 from pulse_train.errors import UserError
 from pulse_train.model.config import DTYPES
 from pulse_train.printing import show

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from pulse_train.atomic import write_atomically
-from pulse_train.config.init import InitConfig
+from pulse_train.config.commands import InitConfig
 from pulse_train.config.options import explicit
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError

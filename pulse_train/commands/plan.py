@@ -5,8 +5,8 @@ import sys
 from dataclasses import replace
 
 from pulse_train.commands.plan_report import PlanReport, RunLength, why_nothing_fits
+from pulse_train.config.commands import PlanConfig
 from pulse_train.config.options import amended, flag
-from pulse_train.config.plan import PlanConfig
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.data.tokenization.tokenizer import read_tokenizer
 from pulse_train.errors import UserError

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pulse_train.config.plan import PlanConfig
+from pulse_train.config.commands import PlanConfig
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.model.config import DTYPES
 from pulse_train.planning.estimator.data_sample import whole_lengths

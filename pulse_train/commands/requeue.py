@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from pulse_train.config.cluster import RequeueConfig
+from pulse_train.config.commands import RequeueConfig
 from pulse_train.config.output import require_save
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.hub import read_json

@@ -10,8 +10,8 @@ from types import MappingProxyType
 from typing import Any
 
 from pulse_train.config.command_line import flags_in, is_shared, read_flags
+from pulse_train.config.commands import ChatConfig, ConvertConfig
 from pulse_train.config.config_file import Entry, read_entries
-from pulse_train.config.convert import ConvertConfig
 from pulse_train.config.options import (
     REQUIRED,
     Config,
@@ -22,7 +22,6 @@ from pulse_train.config.options import (
     rules_of,
 )
 from pulse_train.config.runs import EvalConfig
-from pulse_train.config.tools import ChatConfig
 from pulse_train.errors import UserError
 from pulse_train.interop.vocabulary.conversion import refuse_command_of_other_tool
 from pulse_train.interop.vocabulary.foreign_entries import ForeignEntries

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pulse_train.config.commands import PlanConfig
 from pulse_train.config.options import amended, explicit
-from pulse_train.config.plan import PlanConfig
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
 from pulse_train.kernels.choice import choose_kernels

@@ -4,8 +4,8 @@ import math
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from pulse_train.config.commands import PlanConfig
 from pulse_train.config.options import amended, explicit
-from pulse_train.config.plan import PlanConfig
 from pulse_train.config.resolved import ResolvedParallel
 from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError

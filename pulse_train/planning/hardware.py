@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from pulse_train.config.plan import PlanConfig
+from pulse_train.config.commands import PlanConfig
 from pulse_train.distributed.cards import card_named
 from pulse_train.distributed.device import has_bf16
 from pulse_train.distributed.host_memory import host_memory

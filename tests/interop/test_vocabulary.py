@@ -8,9 +8,8 @@ import shlex
 import pytest
 
 from pulse_train import EvalConfig, TrainConfig, UserError
-from pulse_train.config.data_commands import InspectConfig
+from pulse_train.config.commands import ChatConfig, ExportConfig, InspectConfig
 from pulse_train.config.options import explicit
-from pulse_train.config.tools import ChatConfig, ExportConfig
 from pulse_train.interop.parsing import parse
 from pulse_train.interop.vocabulary.settings import Settings
 from pulse_train.interop.vocabulary.terms import Verdict

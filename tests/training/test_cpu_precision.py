@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from pulse_train.kernels.cpu import processor
+from tests.planning.test_first_run import init
 from tests.support.cpu_kernels import cpu_kernels
 from tests.support.models import reference_model
 from tests.support.runs import column, run, state, train_reference
-from tests.training.test_first_run import init
 
 ZEN_5, SAPPHIRE_RAPIDS = "AuthenticAMD avx512_bf16", "GenuineIntel avx512_bf16 amx_bf16"
 

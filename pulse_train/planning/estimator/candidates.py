@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from pulse_train.config.commands import PlanConfig
 from pulse_train.config.options import explicit
-from pulse_train.config.plan import PlanConfig
 from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.layout import Layout, valid_layouts
 from pulse_train.errors import UserError

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from pulse_train.config.commands import PlanConfig
 from pulse_train.config.options import amended, explicit
-from pulse_train.config.plan import PlanConfig
 from pulse_train.planning.estimator.job import Job
 from pulse_train.planning.estimator.ranking import fits
 from pulse_train.planning.estimator.search import estimate_of, estimates

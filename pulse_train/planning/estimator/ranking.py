@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import replace
 
-from pulse_train.config.plan import PlanConfig
+from pulse_train.config.commands import PlanConfig
 from pulse_train.distributed.layout import Layout
 from pulse_train.planning.estimator.job import Candidate, Job
 from pulse_train.planning.estimator.search import Estimate, estimate_of

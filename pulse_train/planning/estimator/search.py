@@ -4,9 +4,9 @@ import sys
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from pulse_train.config.commands import PlanConfig
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.options import amended, explicit
-from pulse_train.config.plan import PlanConfig
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
 from pulse_train.errors import UserError
 from pulse_train.hub import open_model

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from pulse_train.config.plan import PlanConfig
+from pulse_train.config.commands import PlanConfig
 from pulse_train.planning.estimator.activations import exchanged_heads
 from pulse_train.planning.estimator.job import Candidate, Job
 from pulse_train.planning.estimator.sizes import StageSizes

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from pulse_train.config.commands import PlanConfig
 from pulse_train.config.options import amended
-from pulse_train.config.plan import PlanConfig
 from pulse_train.planning.estimator.job import Job
 from pulse_train.planning.estimator.ranking import ranked
 from pulse_train.planning.estimator.search import Estimate, estimates

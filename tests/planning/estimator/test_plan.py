@@ -8,7 +8,7 @@ import pytest
 from benchmarks.plan_accuracy import SIZES, TOLERANCE, compare
 from pulse_train import UserError
 from pulse_train.cli import dispatch
-from pulse_train.config.plan import PlanConfig
+from pulse_train.config.commands import PlanConfig
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
 from pulse_train.planning.estimator.search import estimates, job_of
 from tests.planning.estimator.conftest import LLAMA_2_7B

@@ -11,8 +11,8 @@ import yaml
 
 from pulse_train import TrainConfig
 from pulse_train.cli import dispatch
+from pulse_train.config.commands import PlanConfig
 from pulse_train.config.options import explicit
-from pulse_train.config.plan import PlanConfig
 from pulse_train.distributed.host_memory import host_memory
 from pulse_train.interop.deepspeed_config import adopt
 from pulse_train.model.config import ModelConfig
