@@ -17,7 +17,7 @@ from pulse_train.checkpoint.progress import Progress
 from pulse_train.data.batching.micro_batcher import Load
 from pulse_train.errors import UserError
 from pulse_train.model.flops import training_flops
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.inputs import ModelInputs, ModelOutput
 from pulse_train.trainer.expert_loads import ExpertLoads
 from pulse_train.trainer.global_batch import AUX_LOSS, GlobalBatch, MetricSums
 
@@ -150,40 +150,40 @@ class ScriptBatches:
 
     def _stage_forward(self, sums: MetricSums, batch: ModelInputs, hidden: Tensor | None) -> Tensor:
         model = self._model.model
-        result = model(hidden, batch)
+        output = model(hidden, batch)
         if not model.last:
             if sums.expert_loads is not None:
-                sums.expert_loads.add(batch)
-            return result
+                sums.expert_loads.add(output.expert_loads)
+            return output.result
         assert batch.label_weights is not None
         weight = batch.label_weights.sum()
-        loss = result[0] / weight.where(weight != 0, 1)
-        return self._counted(sums, loss, loss, [batch])
+        loss = output.result[0] / weight.where(weight != 0, 1)
+        return self._counted(sums, loss, loss, [(batch, output)])
 
     def _plain_forward(
         self, sums: MetricSums, iterator: Iterator[Any] | None, seed: str, _: Tensor | None
     ) -> Tensor:
         model = self._model
-        model.seed, model.batches = seed, []
+        model.seed, model.calls = seed, []
         output, loss_func = self._forward_step(iterator, model)
         loss, named = loss_func(output)
-        batches, model.batches = model.batches, []
-        return self._counted(sums, loss.reshape(()), named.get("lm loss", loss), batches)
+        calls, model.calls = model.calls, []
+        return self._counted(sums, loss.reshape(()), named.get("lm loss", loss), calls)
 
     def _counted(
-        self, sums: MetricSums, loss: Tensor, shown: Tensor, batches: list[ModelInputs]
+        self, sums: MetricSums, loss: Tensor, shown: Tensor, calls: list[tuple[ModelInputs, ModelOutput]]
     ) -> Tensor:
         """Count a micro-batch, and add the routers' balancing loss to the script's."""
         model = self._model.model
         sums.table[0, 0] += shown.detach() if isinstance(shown, Tensor) else shown
         sums.table[1, 0] += 1
-        for batch in batches:
+        for batch, output in calls:
             if sums.expert_loads is not None:
-                sums.expert_loads.add(batch)
+                sums.expert_loads.add(output.expert_loads)
             sums.counts[0] += batch.copies.sum()
             if batch.label_weights is not None:
                 sums.counts[1] += batch.label_weights.count_nonzero()
-            if (aux_loss := model.aux_loss(batch)) is not None:
-                sums.add(AUX_LOSS, aux_loss, 1)
-                loss = loss + model.config.aux_loss_coef * aux_loss
+            if output.aux_loss is not None:
+                sums.add(AUX_LOSS, output.aux_loss, 1)
+                loss = loss + model.config.aux_loss_coef * output.aux_loss
         return loss

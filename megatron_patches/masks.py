@@ -5,9 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pulse_train.errors import UserError
-from pulse_train.kernels.attention import TreeAttention
 from pulse_train.kernels.segments import visible
-from pulse_train.model.inputs import ONLY_CAUSAL_MASKS, AttentionPattern
+from pulse_train.model.sequence_state import PackedSequences, SequenceState
+
+_ONLY_CAUSAL_MASKS = (
+    "This model's layers cannot follow an arbitrary attention mask. Pass a causal mask, or one "
+    "that only keeps documents apart."
+)
 
 
 def get_ltor_masks_and_position_ids(
@@ -32,7 +36,7 @@ def is_plainly_causal(mask: Tensor | None) -> bool:
     return mask is None or bool((mask == torch.ones_like(mask[0, 0]).triu(1)).all())
 
 
-def read_mask(mask: Tensor | None, tokens: Tensor, padding: int) -> tuple[AttentionPattern, Tensor]:
+def read_mask(mask: Tensor | None, tokens: Tensor, padding: int) -> tuple[SequenceState, Tensor]:
     """Who attends to whom among the flattened `tokens` and some `padding`, and their positions.
 
     A causal mask, or one that only keeps documents apart, takes the fused kernel.
@@ -53,27 +57,28 @@ def read_mask(mask: Tensor | None, tokens: Tensor, padding: int) -> tuple[Attent
             return MaskedAttention(mask, rows), F.pad(places.flatten(), (0, padding))
     edges = [*opens.flatten().nonzero()[:, 0].tolist(), rows * length]
     edges += [rows * length + padding] * bool(padding)
-    attention_pattern = TreeAttention(edges, [-1] * (len(edges) - 1), tokens.device)
-    return attention_pattern, F.pad((places - firsts).flatten(), (0, padding))
+    sequences = PackedSequences(edges, [-1] * (len(edges) - 1), tokens.device)
+    return sequences, F.pad((places - firsts).flatten(), (0, padding))
 
 
 class MaskedAttention:
-    """Attention within each row, under any mask."""
+    """A `SequenceState` for attention within each row, under any mask."""
 
     def __init__(self, mask: Tensor, rows: int) -> None:
         self._seen, self._shape = ~mask, (rows, mask.shape[-1])
 
     def attend(
         self,
+        layer: str,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         window: int | None,
         dropout: float,
-        sinks: Tensor | None = None,
+        sinks: Tensor | None,
     ) -> Tensor:
         if sinks is not None:
-            raise UserError(ONLY_CAUSAL_MASKS)
+            raise UserError(_ONLY_CAUSAL_MASKS)
         (rows, length), seen = self._shape, self._seen
         if window is not None:
             seen = seen & ~visible(length, length, -window, None, q.device)
@@ -81,6 +86,14 @@ class MaskedAttention:
         query, key, value = inputs
         output = F.scaled_dot_product_attention(query, key, value, seen, dropout, enable_gqa=True)
         return F.pad(output.transpose(1, 2).flatten(0, 1), (0, 0, 0, 0, 0, len(q) - rows * length))
+
+    def convolve(self, layer: str, x: Tensor, taps: Tensor) -> Tensor:
+        raise UserError(_ONLY_CAUSAL_MASKS)
+
+    def delta_rule(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        raise UserError(_ONLY_CAUSAL_MASKS)
 
 
 def _firsts(opens: Tensor) -> Tensor:

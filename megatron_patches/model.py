@@ -12,7 +12,7 @@ from megatron_patches import state
 from megatron_patches.masks import read_mask
 from pulse_train.engine.modules import PipelineStage
 from pulse_train.errors import UserError
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.inputs import ModelInputs, ModelOutput
 from pulse_train.model.transformer import Transformer
 
 
@@ -28,7 +28,7 @@ def batch_of(
     tp, device = model.config.tp, model.config.device
     tokens = tokens.to(device).long()
     padding = -tokens.numel() % tp.size if tp.sequence else 0
-    attention_pattern, positions = read_mask(mask, tokens, padding)
+    sequences, positions = read_mask(mask, tokens, padding)
     rows, counts = torch.arange(tokens.numel(), device=device), None
     highest = tokens.max()
     if labels is not None:
@@ -44,7 +44,7 @@ def batch_of(
     return ModelInputs(
         F.pad(tokens.flatten(), (0, padding)),
         positions,
-        attention_pattern,
+        sequences,
         rows,
         labels,
         counts,
@@ -68,17 +68,20 @@ class LlamaModel(nn.Module):
             raise UserError("LlamaModel has no pooler. Pass add_pooler=False.")
         self.model = Transformer(state.started().setup.model_config)
         self.parallel_output = parallel_output
-        #: The driver sets `seed` before each `forward_step`, and reads `batches` after it.
-        self.seed, self.batches = "", list[ModelInputs]()
+        #: The driver sets `seed` before each `forward_step`, and reads `calls` after it.
+        self.seed = ""
+        self.calls: list[tuple[ModelInputs, ModelOutput]] = []
 
     def forward(
         self, tokens: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None
     ) -> Tensor:
         """The losses `[batch, seq]` of the already shifted `labels`, or without them the logits."""
-        seed = f"{self.seed} {len(self.batches)}"
+        seed = f"{self.seed} {len(self.calls)}"
         batch = batch_of(self.model, tokens, attention_mask, labels, None, seed)
-        self.batches.append(batch)
-        result = self.model(None, replace(batch, label_weights=None))
+        output = self.model(None, replace(batch, label_weights=None))
+        result = output.result
+        # The script decides how long its logits live.
+        self.calls.append((batch, output._replace(result=None)))
         if labels is None:
             return self._logits(result).unflatten(0, tokens.shape)
         losses = result.new_zeros(tokens.numel())

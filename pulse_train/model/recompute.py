@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.block import TransformerBlock
 from pulse_train.model.offload import offload
 
@@ -28,29 +28,29 @@ class RecomputedBlock(nn.Module):
         # Divided experts exchange tokens in each call, so all their ranks need equally many.
         self.tile_size = 0 if config.ep.size > 1 else config.tile_size
 
-    def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
+    def forward(self, hidden: Tensor, forward_pass: ForwardPass) -> Tensor:
         """From `[T, H]` to `[T, H]`, or in the last block perhaps to `[L, H]`."""
         # Only an input with a gradient is sure to be fetched, which ends the copy that brings it.
         if self.offloads and hidden.requires_grad and torch.is_grad_enabled():
-            batch.offloaded = offload(hidden.detach(), batch.offloaded)
-            fetch = batch.offloaded.fetch
+            forward_pass.offloaded = offload(hidden.detach(), forward_pass.offloaded)
+            fetch = forward_pass.offloaded.fetch
         else:
             fetch = hidden.detach
-        attention = _Recomputation(partial(self._attention_half, batch), fetch)
+        attention = _Recomputation(partial(self._attention_half, forward_pass), fetch)
         hidden = attention(hidden)
         tiles = _tiles(len(hidden), self.tile_size)
         parts = hidden.split([t.stop - t.start for t in tiles]) if len(tiles) > 1 else [hidden]
         results = []
         for tile, part in zip(tiles, parts, strict=True):
-            mlp_half = partial(self._mlp_half, batch.in_tile(tile))
+            mlp_half = partial(self._mlp_half, forward_pass.in_tile(tile))
             results.append(_Recomputation(mlp_half, partial(attention.result, tile))(part))
         return torch.cat(results) if len(results) > 1 else results[0]
 
-    def _attention_half(self, batch: ModelInputs, hidden: Tensor) -> Tensor:
-        return torch.add(*self.block.attention_half(hidden, None, batch))
+    def _attention_half(self, forward_pass: ForwardPass, hidden: Tensor) -> Tensor:
+        return torch.add(*self.block.attention_half(hidden, None, forward_pass))
 
-    def _mlp_half(self, batch: ModelInputs, hidden: Tensor) -> Tensor:
-        return torch.add(*self.block.mlp_half(hidden, None, batch))
+    def _mlp_half(self, forward_pass: ForwardPass, hidden: Tensor) -> Tensor:
+        return torch.add(*self.block.mlp_half(hidden, None, forward_pass))
 
 
 def _tiles(rows: int, size: int) -> list[slice]:

@@ -122,7 +122,7 @@ class ModelSpec(FilesSpec):
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
     def carried(self, config: ModelConfig, layer: int) -> dict[str, int]:
-        """The entries of `ModelInputs.carried` that were made before `layer` and are still needed.
+        """The entries of `ForwardPass.carried` that were made before `layer` and are still needed.
 
         A pipeline sends them on. Each has its number of values for a row of the hidden states.
         """

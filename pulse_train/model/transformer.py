@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from pulse_train.distributed.tensor_parallel import share_of
 from pulse_train.model.balancing import balancing_loss
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.inputs import ModelInputs, ModelOutput
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.embedding import Embedding
 from pulse_train.model.layers.lm_head import LMHead
 from pulse_train.model.recompute import RecomputedBlock
@@ -38,55 +39,73 @@ class Transformer(nn.Module):
         head = LMHead(config, embedding) if self.last else None
         self.layers = nn.ModuleList(filter(None, [embedding, *blocks, head]))
 
-    def forward(self, hidden: Tensor | None, batch: ModelInputs) -> Any:
-        """Take the previous stage's `[T, H]`, if any. Return `[T, H]`, or the head's result."""
-        balances = self.config.aux_loss_coef and self.training
-        if balances and hidden is not None:
-            batch.aux_losses.append(hidden[-1, 0].float())
-            hidden = hidden[:-1]
-        if self._received and hidden is not None:
-            widths = [self.config.spec.hidden_size, *self._received.values()]
-            hidden, *carried = (part.contiguous() for part in hidden.split(widths, 1))
-            batch.carried.update(zip(self._received, carried, strict=True))
+    def forward(self, hidden: Tensor | None, inputs: ModelInputs) -> ModelOutput:
+        """Run this stage. `hidden` is the `result` of the stage before, or None on the first."""
+        forward_pass = ForwardPass(inputs)
+        balances = bool(self.config.aux_loss_coef) and self.training
+        aux_terms = []
+        if hidden is not None:
+            if balances:
+                aux_terms.append(hidden[-1, 0].float())
+                hidden = hidden[:-1]
+            hidden = self._split_off_carried(hidden, forward_pass)
+        hidden, update = self._run_blocks(hidden, forward_pass)
+        if balances:
+            aux_terms.append(balancing_loss(self.config, forward_pass))
+        if self.last:
+            result = self._of_all_rows(self.layers[-1](hidden, update, forward_pass), inputs)
+            aux_loss = None
+            if balances:
+                routers = len(self.config.spec.expert_layers)
+                aux_loss = self.config.cp.sum(torch.stack(aux_terms).sum()) / routers
+            return ModelOutput(result, aux_loss, forward_pass.expert_loads())
+        if update is not None:
+            hidden = hidden + update
+        hidden = self._append_carried(hidden, forward_pass)
+        if balances:
+            # The balancing loss travels as one more row, and its gradient comes back the same way.
+            so_far = torch.stack(aux_terms).sum()
+            hidden = torch.cat([hidden, so_far.to(hidden.dtype).expand(1, hidden.shape[1])])
+        return ModelOutput(hidden, None, forward_pass.expert_loads())
+
+    def _run_blocks(
+        self, hidden: Tensor | None, forward_pass: ForwardPass
+    ) -> tuple[Tensor, Tensor | None]:
+        """Run all layers but the head. Return the hidden states as two terms of a sum."""
         update = None
         for layer in self.layers[:-1] if self.last else self.layers:
             if isinstance(layer, Embedding):
-                hidden = layer(batch)
+                hidden = layer(forward_pass)
             elif isinstance(layer, RecomputedBlock):
-                hidden = layer(hidden, batch)
+                hidden = layer(hidden, forward_pass)
             else:
-                hidden, update = layer(hidden, update, batch)
+                hidden, update = layer(hidden, update, forward_pass)
         assert hidden is not None
-        if balances:
-            batch.aux_losses.append(balancing_loss(self.config, batch))
-        if self.last:
-            return self._of_all_rows(self.layers[-1](hidden, update, batch), batch)
-        if update is not None:
-            hidden = hidden + update
-        if self._sent:
-            # What later blocks need of earlier ones travels as further columns.
-            columns = [batch.carried[name].reshape(len(hidden), -1) for name in self._sent]
-            hidden = torch.cat([hidden, *columns], 1)
-        if balances:
-            # The balancing loss travels as one more row, and its gradient comes back the same way.
-            so_far = torch.stack(batch.aux_losses).sum()
-            return torch.cat([hidden, so_far.to(hidden.dtype).expand(1, hidden.shape[1])])
+        return hidden, update
+
+    def _append_carried(self, hidden: Tensor, forward_pass: ForwardPass) -> Tensor:
+        """What later stages need of this one's layers travels as further columns of `hidden`."""
+        if not self._sent:
+            return hidden
+        columns = [forward_pass.carried[name].reshape(len(hidden), -1) for name in self._sent]
+        return torch.cat([hidden, *columns], 1)
+
+    def _split_off_carried(self, received: Tensor, forward_pass: ForwardPass) -> Tensor:
+        """Undo the previous stage's `_append_carried`, and return the hidden states."""
+        if not self._received:
+            return received
+        widths = [self.config.spec.hidden_size, *self._received.values()]
+        hidden, *carried = (part.contiguous() for part in received.split(widths, 1))
+        forward_pass.carried.update(zip(self._received, carried, strict=True))
         return hidden
 
-    def aux_loss(self, batch: ModelInputs) -> Tensor | None:
-        """The mean load-balancing loss, if it is on. Call it on the last stage after `forward`."""
-        if not batch.aux_losses:
-            return None
-        routers = len(self.config.spec.expert_layers)
-        return self.config.cp.sum(torch.stack(batch.aux_losses).sum()) / routers
-
-    def _of_all_rows(self, output: Any, batch: ModelInputs) -> Any:
+    def _of_all_rows(self, output: Any, inputs: ModelInputs) -> Any:
         """Join a context group's results for their labels. A summed loss stays this rank's term."""
         if self.config.cp.size == 1:
             return output
         if isinstance(output, tuple):
-            return output[0], self._of_all_rows(output[1], batch)
-        before, mine, after = batch.label_counts
+            return output[0], self._of_all_rows(output[1], inputs)
+        before, mine, after = inputs.label_counts
         return self.config.cp.sum(F.pad(output[:mine], (before, after)))
 
     def tied_table(self) -> Tensor | None:

@@ -124,8 +124,8 @@ class BatchBuilder:
             inputs = self.inputs(batch, None, seed, number)
             # With the step's own dropout, each token goes to the experts that it will go to then.
             output = model.train()(hidden, inputs)
-            loads.add(inputs)
-            return inputs.copies.new_zeros(()) if model.last else output
+            loads.add(output.expert_loads)
+            return inputs.copies.new_zeros(()) if model.last else output.result
 
         self._run([partial(route, *each) for each in enumerate(batches.micro_batches)])
         return loads.all_reduce()
@@ -170,23 +170,22 @@ class BatchBuilder:
     ) -> Tensor:
         model, loss, sums = self._model, self._loss, step.sums
         inputs = self.inputs(batch, loss.label_weights(batch), step.seed, number)
-        inputs.step_loads = step.loads
-        output = model(hidden, inputs)
+        output = model(hidden, replace(inputs, step_loads=step.loads))
         if sums.expert_loads and model.training:
-            sums.expert_loads.add(inputs)
+            sums.expert_loads.add(output.expert_loads)
         if not model.last:
-            return output
-        total, losses, metrics, counts = loss.reduce(batch, output)
+            return output.result
+        total, losses, metrics, counts = loss.reduce(batch, output.result)
         sources = [example.samples[0].source for example in batch.examples]
         sums.add_losses(sources, losses, list(map(loss.count, batch.examples)))
         sums.by_example.append((batch.examples, losses))
         for name, value in metrics.items():
             sums.add(name, value, counts.get(name, len(batch.examples)))
-        if (aux_loss := model.aux_loss(inputs)) is None:
+        if output.aux_loss is None:
             return total * step.loss_scale
         tokens = int(batch.copies.sum())
         # The micro-batches' own losses are averaged by tokens. Parts of the step's loss add up.
-        aux_loss = aux_loss * (tokens if step.loads is None else step.tokens)
+        aux_loss = output.aux_loss * (tokens if step.loads is None else step.tokens)
         sums.add(AUX_LOSS, aux_loss, tokens)
         return total * step.loss_scale + aux_loss * (model.config.aux_loss_coef * step.aux_scale)
 

@@ -5,7 +5,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pulse_train.distributed.mesh import Mesh
-from pulse_train.model.inputs import ModelInputs
 from pulse_train.model.spec import ModelSpec
 
 
@@ -17,9 +16,9 @@ class ExpertLoads:
             len(self._layers), spec.num_experts, dtype=torch.float64, device=mesh.world.device
         )
 
-    def add(self, inputs: ModelInputs) -> None:
-        """Count a micro-batch after its forward pass through this stage."""
-        if self._counts and (by_layer := inputs.expert_loads):
+    def add(self, by_layer: dict[int, Tensor]) -> None:
+        """Count the `ModelOutput.expert_loads` of a micro-batch on this stage."""
+        if self._counts and by_layer:
             layers = sorted(by_layer)
             first = self._layers.index(layers[0])
             loads = torch.stack([by_layer[layer] for layer in layers])

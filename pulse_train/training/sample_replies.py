@@ -83,8 +83,7 @@ class SampleReplies:
             # Some rotary angles depend on the sample's length, to which the label does not count.
             lengths = [max(length - 1, 0) for length in batch.full_lengths]
             inputs = self._builder.inputs(replace(batch, full_lengths=lengths), None, "", number)
-            inputs.predicts = True
-            output = model(hidden, inputs)
+            output = model(hidden, replace(inputs, predicts=True)).result
             if not model.last:
                 return output
             if self._trainer.setup.mesh.reports_loss:

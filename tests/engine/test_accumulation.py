@@ -89,7 +89,8 @@ class Bench:
 
     def forward(self, batch, factor, hidden):
         weights = CrossEntropy().label_weights(batch)
-        output = self.model(hidden, ModelInputs.of(batch, torch.device("cpu"), weights, ""))
+        inputs = ModelInputs.of(batch, torch.device("cpu"), weights, "")
+        output = self.model(hidden, inputs).result
         if not self.model.last:
             return output
         self.losses.append(output[0].item())

@@ -20,6 +20,8 @@ from pulse_train.kernels.interface import Offer
 from pulse_train.kernels.recurrent import flash_linear_attention, reference
 from pulse_train.kernels.recurrent.layers import causal_convolution, gated_delta_rule
 from pulse_train.kernels.segments import Segments
+from pulse_train.model.forward_pass import ForwardPass
+from pulse_train.model.sequence_state import PackedSequences
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.layers.gated_delta_net import GatedDeltaNet
 from pulse_train.model.registry import spec_of
@@ -314,7 +316,7 @@ def test_without_gcc_torch_serves_unless_that_is_forbidden(tmp_path):
 def test_a_qwen_layer_without_flash_linear_attention_takes_few_launches(edges, parents):
     """With a loop over the chunks, both passes of one sample took 1,471."""
     spec = spec_of(published("Qwen3.5-27B"), "the config")
-    batch = SimpleNamespace(attention_pattern=Segments(edges, parents, META))
+    batch = ForwardPass(SimpleNamespace(sequences=PackedSequences(edges, parents, META)))
     hidden = torch.empty(2048, 5120, dtype=torch.bfloat16, device=META, requires_grad=True)
     with meta_gpu() as watcher:
         config = ModelConfig(spec, dtype=torch.bfloat16, device=META)

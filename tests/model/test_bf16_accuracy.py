@@ -41,7 +41,7 @@ def our_step(folder, samples):
         (batch,) = MicroBatcher(128).arrange([example]).micro_batches
         inputs = ModelInputs.of(batch, model.config.device, None, "seed", "", model.config.cp)
         with torch.no_grad():
-            losses.append(model(None, inputs).double())
+            losses.append(model(None, inputs).result.double())
     return torch.cat(losses), packed_step(model, samples)[1]
 
 

@@ -11,6 +11,7 @@ from pulse_train import TrainConfig, TrainingError
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.losses.cross_entropy import CrossEntropy
 from pulse_train.model import offload
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.inputs import ModelInputs
 from pulse_train.model.recompute import RecomputedBlock
 from tests.model.test_transformer import assert_equals_transformers, load, packed_step
@@ -46,15 +47,15 @@ def test_recomputing_repeats_the_dropout_of_the_forward_pass(tmp_path):
 
 def test_each_tile_has_a_dropout_mask_of_its_own_and_the_same_one_twice(tmp_path, monkeypatch):
     model = load(make_model(tmp_path), recompute=True, tile_size=4, hidden_dropout=0.5)
-    masks, dropout = [], ModelInputs.dropout
+    masks, dropout = [], ForwardPass.dropout
 
     def noting(self, values, rate, site):
         if site == "model.layers.0 0 mlp":
             masks.append(tuple(dropout(self, torch.ones(64), rate, site).tolist()))
         return dropout(self, values, rate, site)
 
-    monkeypatch.setattr(ModelInputs, "dropout", noting)
-    model(None, inputs_for(model))[0].backward()
+    monkeypatch.setattr(ForwardPass, "dropout", noting)
+    model(None, inputs_for(model)).result[0].backward()
     assert masks == masks[::-1] and len(set(masks)) == len(masks) / 2 > 1
 
 
@@ -72,9 +73,9 @@ def test_each_part_runs_twice_and_one_tile_is_in_memory_at_a_time(tmp_path, vari
 
     block.attention.register_forward_pre_hook(lambda _, x: attended.append(storage_of(x[0])))
     block.mlp.register_forward_pre_hook(note_tile)
-    loss = model(None, inputs)[0]
+    (loss, _), aux_loss, _ = model(None, inputs)
     assert attended[0].expired()
-    (loss + model.aux_loss(inputs) if balance else loss).backward()
+    (loss + aux_loss if balance else loss).backward()
     assert len(attended) == 2 and attended[1].expired()
     assert sum(sizes) == 2 * len(inputs.tokens) and max(sizes) <= 8 and not any(alive)
 
@@ -85,7 +86,7 @@ def test_only_the_last_offloaded_input_stays(tmp_path, offloads, kept):
     seen = []
     for block in model.layers[1:-1]:
         block.register_forward_pre_hook(lambda _, given: seen.append(storage_of(given[0])))
-    loss = model(None, inputs_for(model))[0]
+    loss = model(None, inputs_for(model)).result[0]
     offload._copy_thread().submit(int).result()
     assert [storage.expired() for storage in seen] == [True] * (6 - kept) + [False] * kept
     loss.backward()

@@ -43,7 +43,7 @@ def packed_step(model, data, loss=None):
         inputs = ModelInputs.of(
             batch, config.device, loss.label_weights(batch), "seed", "", config.cp
         )
-        summed = loss.reduce(batch, model(None, inputs)).total
+        summed = loss.reduce(batch, model(None, inputs).result).total
         (summed / count).backward()
         total += summed.item() / count
     gradients = {}

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from pulse_train import TrainConfig, UserError, train
 from pulse_train.cli import dispatch
 from pulse_train.data.batching.micro_batcher import MicroBatcher
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.inputs import ModelInputs
 from tests.support.models import (
     as_examples,
@@ -141,7 +142,7 @@ def test_neftunes_bound_is_each_samples_own_and_its_noise_new_in_each_step():
 
     def noise(step):
         batch = ModelInputs.of(micro_batch, torch.device("cpu"), None, step)
-        return batch.embedding_noise(400, alpha=5)
+        return ForwardPass(batch).embedding_noise(400, alpha=5)
 
     for rows in noise("1").tensor_split(micro_batch.edges[1:-1]):
         assert rows.abs().max() == pytest.approx(5 / (len(rows) * 400) ** 0.5, rel=0.02)

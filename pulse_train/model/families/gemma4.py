@@ -12,7 +12,7 @@ from pulse_train.kernels.linear import embedding
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.families.gemma3 import NORMS_AFTER, NORMS_BEFORE, Gemma3, embedding_scale
 from pulse_train.model.files_spec import Multimodal
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.attention import Attention, AttentionShape, local_heads
 from pulse_train.model.layers.block import TransformerBlock
 from pulse_train.model.layers.embedding import Embedding
@@ -127,13 +127,13 @@ class EmbeddingForEachLayer(Embedding):
         self.table_scale = embedding_scale(self.size, config.dtype)
         self._others = outputs.share.start, outputs.width - outputs.share.stop
 
-    def forward(self, batch: ModelInputs) -> Tensor:
-        hidden = super().forward(batch)
-        projected = self.projection(self.tp.enter(hidden), batch) * hidden.shape[1] ** -0.5
+    def forward(self, forward_pass: ForwardPass) -> Tensor:
+        hidden = super().forward(forward_pass)
+        projected = self.projection(self.tp.enter(hidden), forward_pass) * hidden.shape[1] ** -0.5
         projected = self.norm(projected.unflatten(1, (-1, self.size)))[0].flatten(1)
-        found = embedding(batch.tokens, self.table, self.pad_id, False) * self.table_scale
+        found = embedding(forward_pass.inputs.tokens, self.table, self.pad_id, False) * self.table_scale
         inputs = self.tp.leave(F.pad((projected + found) * 2**-0.5, self._others))
-        batch.carried |= {f"input {n}": part for n, part in enumerate(inputs.split(self.size, 1))}
+        forward_pass.carried |= {f"input {n}": part for n, part in enumerate(inputs.split(self.size, 1))}
         return hidden
 
 
@@ -149,20 +149,20 @@ class Gemma4Attention(Attention):
         count = 1 if self.source is not None else 2 if self.values_are_keys else 3
         return super().projections()[:count]
 
-    def mix(self, qkv: Tensor, batch: ModelInputs) -> Tensor:
+    def mix(self, qkv: Tensor, forward_pass: ForwardPass) -> Tensor:
         heads, kv_heads = len(self.heads.query), len(self.heads.kv)
         if self.source is not None:
-            shared = (batch.carried[f"{kind} {self.source}"] for kind in ("keys", "values"))
+            shared = (forward_pass.carried[f"{kind} {self.source}"] for kind in ("keys", "values"))
             q, (k, v) = qkv, (each.view(len(qkv), kv_heads, -1) for each in shared)
         else:
             q, *kv = qkv.split([heads, *[kv_heads] * (1 if self.values_are_keys else 2)], 1)
-            k = self.placed(kv[0], self.k_norm, batch)
+            k = self.placed(kv[0], self.k_norm, forward_pass)
             v = rms_norm(kv[-1], qkv.new_ones(self.head_dim), self.eps).contiguous()
             if self.is_source:
                 # Recomputed ones are not kept, or they would keep this block's activations too.
-                batch.carried.setdefault(f"keys {self.layer}", k)
-                batch.carried.setdefault(f"values {self.layer}", v)
-        return self.attend(self.placed(q, self.q_norm, batch), k, v, batch)
+                forward_pass.carried.setdefault(f"keys {self.layer}", k)
+                forward_pass.carried.setdefault(f"values {self.layer}", v)
+        return self.attend(self.placed(q, self.q_norm, forward_pass), k, v, forward_pass)
 
 
 class Gemma4Experts(MixtureOfExperts):
@@ -178,14 +178,14 @@ class Gemma4Experts(MixtureOfExperts):
         name += ".router.per_expert_scale"
         self.expert_scales = config.replicated(vector, name, self.count, init=one)
 
-    def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
+    def forward(self, hidden: Tensor, forward_pass: ForwardPass) -> Tensor:
         scale = self.tp.outside(self.scale).float() * hidden.shape[1] ** -0.5
         normed = rms_norm(hidden, scale, self.before.eps)
-        weights, choices = self.route(self.tp.enter(normed), batch)
+        weights, choices = self.route(self.tp.enter(normed), forward_pass)
         # A gather from a copy for each token, because a lookup's gradient adds in no fixed order.
         scales = self.tp.sum_gradient(self.expert_scales).float().expand(len(choices), -1)
         weights, inputs = weights * scales.gather(1, choices), self.tp.enter(self.before(hidden)[0])
-        return self.after(self.tp.leave(self.mix(inputs, weights, choices, batch)))[0]
+        return self.after(self.tp.leave(self.mix(inputs, weights, choices, forward_pass)))[0]
 
 
 class Gemma4Block(TransformerBlock):
@@ -207,23 +207,23 @@ class Gemma4Block(TransformerBlock):
             )
             self.input_norm = RMSNorm(config, f"{name}.post_per_layer_input_norm")
 
-    def feed_forward(self, normed: Tensor, hidden: Tensor, batch: ModelInputs) -> Tensor:
-        dense = self.mlp(normed, batch)
-        return self.dense_norm(dense)[0] + self.experts(hidden, batch) if self.experts else dense
+    def feed_forward(self, normed: Tensor, hidden: Tensor, forward_pass: ForwardPass) -> Tensor:
+        dense = self.mlp(normed, forward_pass)
+        return self.dense_norm(dense)[0] + self.experts(hidden, forward_pass) if self.experts else dense
 
     def mlp_half(
-        self, hidden: Tensor, update: Tensor | None, batch: ModelInputs
+        self, hidden: Tensor, update: Tensor | None, forward_pass: ForwardPass
     ) -> tuple[Tensor, Tensor]:
-        hidden, update = super().mlp_half(hidden, update, batch)
+        hidden, update = super().mlp_half(hidden, update, forward_pass)
         if self.share is not None:
-            hidden, own = hidden + update, batch.carried[f"input {self.layer}"]
-            if self.labels_only and batch.label_rows is not None:
-                own = self.tp.enter(own.index_select(0, batch.label_rows[batch.tile]))
+            hidden, own = hidden + update, forward_pass.carried[f"input {self.layer}"]
+            if self.labels_only and forward_pass.inputs.label_rows is not None:
+                own = self.tp.enter(own.index_select(0, forward_pass.inputs.label_rows[forward_pass.tile]))
             else:
-                own = self.tp.enter(own[batch.tile])
-            gate = F.gelu(self.input_gate(self.tp.enter(hidden), batch), approximate="tanh")
+                own = self.tp.enter(own[forward_pass.tile])
+            gate = F.gelu(self.input_gate(self.tp.enter(hidden), forward_pass), approximate="tanh")
             gated = gate * own[:, self.share.start : self.share.stop]
-            update = self.input_norm(self.input_projection(gated, batch))[0]
+            update = self.input_norm(self.input_projection(gated, forward_pass))[0]
         # A copy, because ZeRO 3 frees the parameter before the backward pass needs it.
         scalar = torch.clone(self.scalar)
         return hidden * scalar, update * scalar

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from pulse_train.kernels.activations import clamped_swiglu
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.attention import Attention
 from pulse_train.model.layers.linear import Projection
 from pulse_train.model.layers.moe import ExpertFormat, MixtureOfExperts
@@ -25,9 +25,9 @@ class AttentionWithSinks(Attention):
         self.sinks = config.parameter(ParameterRole.VECTOR, heads.rows_of("sinks"))
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: ModelInputs, sinks: Tensor | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, forward_pass: ForwardPass, sinks: Tensor | None = None
     ) -> Tensor:
-        return super().attend(q, k, v, batch, self.sinks)
+        return super().attend(q, k, v, forward_pass, self.sinks)
 
 
 class GptOss(ModelSpec):

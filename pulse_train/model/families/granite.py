@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.attention import Attention
 from pulse_train.model.layers.block import TransformerBlock
 from pulse_train.model.layers.embedding import Embedding
@@ -20,8 +20,8 @@ class MultipliedEmbedding(Embedding):
         super().__init__(config)
         self.multiplier = config.spec.hf_config.embedding_multiplier
 
-    def forward(self, batch: ModelInputs) -> Tensor:
-        return super().forward(batch) * self.multiplier
+    def forward(self, forward_pass: ForwardPass) -> Tensor:
+        return super().forward(forward_pass) * self.multiplier
 
 
 class Granite(ModelSpec):

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.families.mistral import Mistral
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.attention import Attention
 
 
@@ -17,10 +17,10 @@ class AttentionWithTemperature(Attention):
             rope["original_max_position_embeddings"],
         )
 
-    def query_scale(self, batch: ModelInputs) -> Tensor | None:
-        if max(batch.full_lengths) <= self.span:
+    def query_scale(self, forward_pass: ForwardPass) -> Tensor | None:
+        if max(forward_pass.inputs.full_lengths) <= self.span:
             return None
-        return 1 + self.beta * (batch.positions // self.span).float().log1p()[:, None, None]
+        return 1 + self.beta * (forward_pass.inputs.positions // self.span).float().log1p()[:, None, None]
 
 
 class Ministral3(Mistral):

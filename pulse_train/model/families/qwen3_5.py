@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pulse_train.data.batching.micro_batcher import FlopCounts
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.files_spec import Multimodal
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.attention import Attention
 from pulse_train.model.layers.gated_delta_net import GatedDeltaNet
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection
@@ -24,12 +24,12 @@ class GatedAttention(Attention):
         q, k, v = super().projections()
         return [Projection.of_heads(q.name, q.width, q.share, 2), k, v]
 
-    def mix(self, qkv: Tensor, batch: ModelInputs) -> Tensor:
+    def mix(self, qkv: Tensor, forward_pass: ForwardPass) -> Tensor:
         kv_heads = len(self.heads.kv)
         both, k, v = qkv.split([2 * len(self.heads.query), kv_heads, kv_heads], 1)
         q, gate = both.unflatten(1, (-1, 2)).unbind(2)
-        q, k = self.placed(q.contiguous(), self.q_norm, batch), self.placed(k, self.k_norm, batch)
-        return self.attend(q, k, v, batch) * torch.sigmoid(gate)
+        q, k = self.placed(q.contiguous(), self.q_norm, forward_pass), self.placed(k, self.k_norm, forward_pass)
+        return self.attend(q, k, v, forward_pass) * torch.sigmoid(gate)
 
 
 class WithSharedExpert(MixtureOfExperts):
@@ -42,9 +42,9 @@ class WithSharedExpert(MixtureOfExperts):
         gate = Projection(f"{name}.shared_expert_gate", 1, range(1))
         self.shared_gate = ColumnParallelLinear(config, [gate], shard=config.tp.replicated)
 
-    def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, batch: ModelInputs) -> Tensor:
-        shared, gate = self.shared(hidden, batch, partial=True), self.shared_gate(hidden, batch)
-        return super().mix(hidden, weights, choices, batch).addcmul(shared, gate.sigmoid())
+    def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, forward_pass: ForwardPass) -> Tensor:
+        shared, gate = self.shared(hidden, forward_pass, partial=True), self.shared_gate(hidden, forward_pass)
+        return super().mix(hidden, weights, choices, forward_pass).addcmul(shared, gate.sigmoid())
 
 
 class Qwen35(ModelSpec):

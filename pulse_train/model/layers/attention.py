@@ -10,7 +10,7 @@ from pulse_train.distributed.layout import Shard
 from pulse_train.distributed.tensor_parallel import TensorParallel, share_of
 from pulse_train.kernels.elementwise import rotate, split_and_rotate
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from pulse_train.model.layers.norm import RMSNorm
 
@@ -94,42 +94,43 @@ class Attention(nn.Module):
             Projection.of_heads(f"{self.name}.v_proj", kv_heads, self.heads.kv, size),
         ]
 
-    def forward(self, hidden: Tensor, batch: ModelInputs, rows: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, forward_pass: ForwardPass, rows: Tensor | None) -> Tensor:
         """From `[T, H]` to `[T, H]`. With `rows [L]`, only those rows of the result, `[L, H]`."""
         hidden = self.tp.enter(hidden)
-        parts = [projection(hidden, batch) for projection in self.qkv]
+        parts = [projection(hidden, forward_pass) for projection in self.qkv]
         qkv = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        mixed = self.mix(qkv.unflatten(1, (-1, self.head_dim)), batch).flatten(1)
-        return self.out(mixed if rows is None else mixed.index_select(0, rows), batch)
+        mixed = self.mix(qkv.unflatten(1, (-1, self.head_dim)), forward_pass).flatten(1)
+        return self.out(mixed if rows is None else mixed.index_select(0, rows), forward_pass)
 
-    def mix(self, qkv: Tensor, batch: ModelInputs) -> Tensor:
+    def mix(self, qkv: Tensor, forward_pass: ForwardPass) -> Tensor:
         """From the heads of all projections, side by side, to the result `[T, heads, D]`."""
         kv_heads = len(self.heads.kv)
         if self.rotary and not self.q_norm:
-            q, k, v = split_and_rotate(qkv, kv_heads, *batch.angles(self.rotary))
+            q, k, v = split_and_rotate(qkv, kv_heads, *forward_pass.angles(self.rotary))
         else:
             q, k, v = qkv.split([len(self.heads.query), kv_heads, kv_heads], 1)
-            q, k = self.placed(q, self.q_norm, batch), self.placed(k, self.k_norm, batch)
-        return self.attend(q, k, v, batch)
+            q, k = self.placed(q, self.q_norm, forward_pass), self.placed(k, self.k_norm, forward_pass)
+        return self.attend(q, k, v, forward_pass)
 
-    def placed(self, heads: Tensor, norm: nn.Module | None, batch: ModelInputs) -> Tensor:
+    def placed(self, heads: Tensor, norm: nn.Module | None, forward_pass: ForwardPass) -> Tensor:
         """Normalize queries or keys, and rotate them to their positions."""
         heads = norm(heads)[0] if norm else heads
-        return rotate(heads, *batch.angles(self.rotary)) if self.rotary else heads
+        return rotate(heads, *forward_pass.angles(self.rotary)) if self.rotary else heads
 
-    def query_scale(self, batch: ModelInputs) -> Tensor | float | None:
+    def query_scale(self, forward_pass: ForwardPass) -> Tensor | float | None:
         """A further factor on the queries. The kernels apply `head_dim ** -0.5` themselves."""
         return self._scale
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: ModelInputs, sinks: Tensor | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, forward_pass: ForwardPass, sinks: Tensor | None = None
     ) -> Tensor:
-        if (scale := self.query_scale(batch)) is not None:
+        if (scale := self.query_scale(forward_pass)) is not None:
             q = (q * scale).to(q.dtype)
         dropout, cp = self.dropout * self.training, self.cp
         q, k, v = map(cp.to_heads, (q, k, v), (self._queries, self._kvs, self._kvs))
         if sinks is not None and cp.size > 1:
             sinks = sinks[cp.heads(self._queries)].clone()
-        with batch.seeded(f"{self.name} {self.tp.rank}") if dropout else nullcontext():
-            mixed = batch.attention_pattern.attend(q, k, v, self.window, dropout, sinks)
+        with forward_pass.seeded(f"{self.name} {self.tp.rank}") if dropout else nullcontext():
+            sequences = forward_pass.inputs.sequences
+            mixed = sequences.attend(self.name, q, k, v, self.window, dropout, sinks)
         return cp.to_rows(mixed, self._queries)

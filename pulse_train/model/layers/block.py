@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 
 
 class TransformerBlock(nn.Module):
@@ -32,41 +32,41 @@ class TransformerBlock(nn.Module):
         self.site = f"{name} {config.tp.rank * config.tp.sequence}"
 
     def forward(
-        self, hidden: Tensor, update: Tensor | None, batch: ModelInputs
+        self, hidden: Tensor, update: Tensor | None, forward_pass: ForwardPass
     ) -> tuple[Tensor, Tensor]:
         """Take and return the hidden states `[T, H]` as two terms, which the next norm adds.
 
         The last block may return only the rows that have a label, `[L, H]`.
         """
-        return self.mlp_half(*self.attention_half(hidden, update, batch), batch)
+        return self.mlp_half(*self.attention_half(hidden, update, forward_pass), forward_pass)
 
     def attention_half(
-        self, hidden: Tensor, update: Tensor | None, batch: ModelInputs
+        self, hidden: Tensor, update: Tensor | None, forward_pass: ForwardPass
     ) -> tuple[Tensor, Tensor]:
-        rows = batch.label_rows if self.labels_only else None
+        rows = forward_pass.inputs.label_rows if self.labels_only else None
         normed, hidden = _add_and_norm(self.attention_norm, hidden, update)
-        update = self.attention(normed, batch, rows)
-        update = self._finish(update, self.attention_post_norm, batch, "attention")
+        update = self.attention(normed, forward_pass, rows)
+        update = self._finish(update, self.attention_post_norm, forward_pass, "attention")
         return hidden if rows is None else hidden.index_select(0, rows), update
 
     def mlp_half(
-        self, hidden: Tensor, update: Tensor | None, batch: ModelInputs
+        self, hidden: Tensor, update: Tensor | None, forward_pass: ForwardPass
     ) -> tuple[Tensor, Tensor]:
-        """All that follows attention. It may be given only the rows in `batch.tile`."""
+        """All that follows attention. It may be given only the rows in `forward_pass.tile`."""
         normed, hidden = _add_and_norm(self.mlp_norm, hidden, update)
-        update = self.feed_forward(normed, hidden, batch)
-        return hidden, self._finish(update, self.mlp_post_norm, batch, "mlp")
+        update = self.feed_forward(normed, hidden, forward_pass)
+        return hidden, self._finish(update, self.mlp_post_norm, forward_pass, "mlp")
 
-    def feed_forward(self, normed: Tensor, hidden: Tensor, batch: ModelInputs) -> Tensor:
+    def feed_forward(self, normed: Tensor, hidden: Tensor, forward_pass: ForwardPass) -> Tensor:
         """`hidden` is the input before its norm, for a subclass that has a second branch."""
-        return self.mlp(normed, batch)
+        return self.mlp(normed, forward_pass)
 
     def _finish(
-        self, update: Tensor, norm: nn.Module | None, batch: ModelInputs, part: str
+        self, update: Tensor, norm: nn.Module | None, forward_pass: ForwardPass, part: str
     ) -> Tensor:
         update = norm(update)[0] if norm else update
         update = update if self.residual_scale == 1 else update * self.residual_scale
-        return batch.dropout(update, self.dropout * self.training, f"{self.site} {part}")
+        return forward_pass.dropout(update, self.dropout * self.training, f"{self.site} {part}")
 
 
 def _add_and_norm(

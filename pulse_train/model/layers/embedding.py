@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from pulse_train.distributed.layout import Shard
 from pulse_train.kernels.linear import embedding
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.placement import TensorSlice
 from pulse_train.model.roles import ParameterRole
 
@@ -31,13 +31,13 @@ class Embedding(nn.Module):
         #: A tied head has a dense gradient anyway. A sparse one here then saves a table of zeros.
         self.sparse = False
 
-    def forward(self, batch: ModelInputs) -> Tensor:
+    def forward(self, forward_pass: ForwardPass) -> Tensor:
         """From the batch's tokens `[T]` to `[T, H]`."""
-        hidden = self._look_up(batch.tokens)
+        hidden = self._look_up(forward_pass.inputs.tokens)
         hidden = hidden if self.scale == 1 else hidden * self.scale
         if not (self.neftune_alpha and self.training):
             return hidden
-        noise = batch.embedding_noise(hidden.shape[1], self.neftune_alpha).to(hidden.dtype)
+        noise = forward_pass.embedding_noise(hidden.shape[1], self.neftune_alpha).to(hidden.dtype)
         return hidden + (noise.chunk(self.tp.size)[self.tp.rank] if self.tp.sequence else noise)
 
     def _look_up(self, tokens: Tensor) -> Tensor:

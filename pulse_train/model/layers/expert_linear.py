@@ -13,7 +13,7 @@ from pulse_train.distributed.layout import Shard
 from pulse_train.kernels.linear import linear
 from pulse_train.kernels.lora import lora_experts
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.linear import ParallelLinear, Projection
 from pulse_train.model.placement import ExpertStack, TensorSlice
 from pulse_train.model.roles import ParameterRole
@@ -71,12 +71,12 @@ class ExpertLinear(ParallelLinear):
             ]
             self.lora_b = parameter(ParameterRole.LORA_B, parts, by_outputs)
 
-    def forward(self, rows: Tensor, batch: ModelInputs, ends: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, forward_pass: ForwardPass, ends: Tensor) -> Tensor:
         """From `[N, in]` to `[N, out]`."""
         if self.lora_a is None:
             outputs = linear(rows, self.weight, None, ends, self.quantized)
         else:
-            adapter = self._adapter(rows, (), [self.site], batch)
+            adapter = self._adapter(rows, (), [self.site], forward_pass)
             outputs = lora_experts(rows, self.weight, self.quantized, ends, adapter)
         if self.bias is not None:
             # A product, because the gradient of a lookup adds in no fixed order on a GPU.

@@ -15,7 +15,7 @@ from pulse_train.kernels.adapter import Adapter
 from pulse_train.kernels.linear import linear
 from pulse_train.kernels.lora import lora_linear
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.placement import TensorSlice, placement_of, whole
 from pulse_train.model.roles import ParameterRole
 
@@ -69,7 +69,7 @@ class ParallelLinear(nn.Module):
         return self.tp.sum_gradient_of(parameter, placement_of(parameter).shards["tensor"])
 
     def _adapter(
-        self, inputs: Tensor, columns: tuple[range, ...], sites: Sequence[str], batch: ModelInputs
+        self, inputs: Tensor, columns: tuple[range, ...], sites: Sequence[str], forward_pass: ForwardPass
     ) -> Adapter:
         """The adapters on these `columns` of the outputs. Each has a dropout mask for its site."""
         assert self.lora is not None and self.lora_a is not None and self.lora_b is not None
@@ -79,17 +79,17 @@ class ParallelLinear(nn.Module):
             return Adapter(a, b, columns, self.lora.scale)
         kept = inputs.new_empty(len(sites), *inputs.shape, dtype=torch.bool)
         for mask, site in zip(kept, sites, strict=True):
-            with batch.seeded(site):
+            with forward_pass.seeded(site):
                 mask.bernoulli_(1 - rate)
         return Adapter(a, b, columns, self.lora.scale / (1 - rate), kept)
 
-    def _product(self, inputs: Tensor, bias: Tensor | None, batch: ModelInputs) -> Tensor:
+    def _product(self, inputs: Tensor, bias: Tensor | None, forward_pass: ForwardPass) -> Tensor:
         """Return the outputs of the weight, the `bias` and the adapters, if there are any."""
         weight = self._synced(self.weight)
         if self.lora_a is None:
             return linear(inputs, weight, bias, None, self.quantized)
         sites = [f"{self.site} {number}" for number in range(len(self._adapted))]
-        adapter = self._adapter(inputs, self._adapted, sites, batch)
+        adapter = self._adapter(inputs, self._adapted, sites, forward_pass)
         outputs = lora_linear(inputs, weight, self.quantized, adapter)
         return outputs if bias is None else outputs.add_(bias)
 
@@ -129,9 +129,9 @@ class ColumnParallelLinear(ParallelLinear):
             self.lora_a = config.parameter(_LORA_A, *a, tensor=config.tp.replicated)
             self.lora_b = config.parameter(_LORA_B, *b, tensor=shard)
 
-    def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
+    def forward(self, hidden: Tensor, forward_pass: ForwardPass) -> Tensor:
         bias = None if self.bias is None else self._synced(self.bias)
-        return self._product(hidden, bias, batch)
+        return self._product(hidden, bias, forward_pass)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -152,9 +152,9 @@ class RowParallelLinear(ParallelLinear):
             self.lora_b = config.replicated(_LORA_B, f"{stem}.lora_B.weight", hidden, rank)
             self._adapted = (range(hidden),)
 
-    def forward(self, inputs: Tensor, batch: ModelInputs, partial: bool = False) -> Tensor:
+    def forward(self, inputs: Tensor, forward_pass: ForwardPass, partial: bool = False) -> Tensor:
         """If `partial`, return this rank's term of the sum. Such a layer has no bias."""
-        outputs = self._product(inputs, None, batch)
+        outputs = self._product(inputs, None, forward_pass)
         if partial:
             return outputs
         outputs = self.tp.leave(outputs)

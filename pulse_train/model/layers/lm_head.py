@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pulse_train.kernels.cross_entropy import Targets, summed_loss, token_losses
 from pulse_train.kernels.linear import linear
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.embedding import Embedding, vocabulary_table
 from pulse_train.model.layers.linear import Projection
 from pulse_train.model.roles import ParameterRole
@@ -34,34 +34,34 @@ class LMHead(nn.Module):
             self.lora_a = config.replicated(ParameterRole.LORA_A, a, rank, spec.hidden_size)
             self.lora_b = config.parameter(ParameterRole.LORA_B, b)
 
-    def forward(self, hidden: Tensor, update: Tensor | None, batch: ModelInputs) -> Any:
-        """Return what `batch` asks for.
+    def forward(self, hidden: Tensor, update: Tensor | None, forward_pass: ForwardPass) -> Any:
+        """Return what the model's inputs ask for.
 
-        - If it `predicts`: the likeliest token `[L]` after each label row.
+        - With `predicts`: the likeliest token `[L]` after each label row.
         - With label weights: the weighted sum of the labels' losses, and the losses `[L]` detached.
         - With only labels: the losses `[L]`, which are the negative log-probabilities.
         - Without labels: the logits `[T, V]` for this rank's part of the vocabulary.
         """
-        tp, spec = self.config.tp, self.config.spec
+        tp, spec, inputs = self.config.tp, self.config.spec, forward_pass.inputs
         hidden = tp.enter(self.norm(hidden, update)[0])
-        if batch.label_rows is not None and not self.config.drops_unlabelled_rows:
-            hidden = hidden.index_select(0, batch.label_rows)
+        if inputs.label_rows is not None and not self.config.drops_unlabelled_rows:
+            hidden = hidden.index_select(0, inputs.label_rows)
         hidden = hidden if spec.logit_scale == 1 else hidden * spec.logit_scale
         adapter: tuple[Tensor, ...] = ()
         if self.lora:
-            seen = batch.dropout(hidden, self.lora.dropout * self.training, spec.head_weight)
+            seen = forward_pass.dropout(hidden, self.lora.dropout * self.training, spec.head_weight)
             adapter = linear(seen, tp.sum_gradient(self.lora_a)) * self.lora.scale, self.lora_b
         cap = spec.logit_softcap
-        if batch.labels is None or batch.predicts:
+        if inputs.labels is None or inputs.predicts:
             logits = linear(hidden, self.weight)
             if adapter:
                 logits = logits + linear(adapter[0], self.lora_b)
             logits = cap * torch.tanh(logits / cap) if cap else logits
-            return self._likeliest(logits) if batch.predicts else logits
-        targets = Targets(batch.labels - tp.share(spec.vocab_size).start, spec.vocab_size, tp, cap)
-        if batch.label_weights is None:
+            return self._likeliest(logits) if inputs.predicts else logits
+        targets = Targets(inputs.labels - tp.share(spec.vocab_size).start, spec.vocab_size, tp, cap)
+        if inputs.label_weights is None:
             return token_losses(hidden, self.weight, targets, adapter)
-        return summed_loss(hidden, self.weight, targets, batch.label_weights, adapter)
+        return summed_loss(hidden, self.weight, targets, inputs.label_weights, adapter)
 
     def _likeliest(self, logits: Tensor) -> Tensor:
         """The argmax `[L]` over all ranks' parts of the vocabulary. A tie goes to the lowest id."""

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 
 
@@ -28,7 +28,7 @@ class MLP(nn.Module):
         self.gate_up = ColumnParallelLinear(config, gate_up, bias)
         self.down = RowParallelLinear(config, f"{name}.down_proj", width, share, bias)
 
-    def forward(self, hidden: Tensor, batch: ModelInputs, partial: bool = False) -> Tensor:
+    def forward(self, hidden: Tensor, forward_pass: ForwardPass, partial: bool = False) -> Tensor:
         """From `[T, H]` to `[T, H]`. If `partial`, the caller does `tp.enter` and `tp.leave`."""
-        gate_up = self.gate_up(hidden if partial else self.tp.enter(hidden), batch)
-        return self.down(self.activation(gate_up), batch, partial)
+        gate_up = self.gate_up(hidden if partial else self.tp.enter(hidden), forward_pass)
+        return self.down(self.activation(gate_up), forward_pass, partial)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pulse_train.kernels.routing import Routing
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs, Routed
+from pulse_train.model.forward_pass import ForwardPass, Routed
 from pulse_train.model.layers.expert_linear import ExpertLinear
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection
 from pulse_train.model.placement import ExpertStack
@@ -59,28 +59,28 @@ class MixtureOfExperts(nn.Module):
         down = Projection(form.down, spec.hidden_size, range(spec.hidden_size))
         self.down = ExpertLinear(config, stack, [down], Projection("", width, share), form.bias)
 
-    def forward(self, hidden: Tensor, batch: ModelInputs) -> Tensor:
+    def forward(self, hidden: Tensor, forward_pass: ForwardPass) -> Tensor:
         """From `[T, H]` to `[T, H]`. No token is dropped: each gets all the experts it chose."""
         hidden = self.tp.enter(hidden)
-        return self.tp.leave(self.mix(hidden, *self.route(hidden, batch), batch))
+        return self.tp.leave(self.mix(hidden, *self.route(hidden, forward_pass), forward_pass))
 
-    def route(self, hidden: Tensor, batch: ModelInputs) -> tuple[Tensor, Tensor]:
+    def route(self, hidden: Tensor, forward_pass: ForwardPass) -> tuple[Tensor, Tensor]:
         """Return the fp32 weights and the numbers of each token's experts, both `[T, K]`."""
-        probabilities = self.router(hidden, batch).float().softmax(-1)
+        probabilities = self.router(hidden, forward_pass).float().softmax(-1)
         weights, choices = probabilities.topk(self.chosen)
         # Under sequence parallelism, a tile has the same rows of every rank's share.
-        copies = batch.copies.view(self.tp.size if self.tp.sequence else 1, -1)[:, batch.tile]
+        copies = forward_pass.inputs.copies.view(self.tp.size if self.tp.sequence else 1, -1)[:, forward_pass.tile]
         loads = copies.flatten() @ torch.zeros_like(probabilities).scatter_(1, choices, 1)
         scores = copies.flatten() @ probabilities if self.balances else None
         # Recomputed sums are not kept, or they would keep their block's activations too.
-        batch.routed.setdefault(self.layer, {}).setdefault(batch.tile.start, Routed(loads, scores))
+        forward_pass.routed.setdefault(self.layer, {}).setdefault(forward_pass.tile.start, Routed(loads, scores))
         return weights / weights.sum(-1, keepdim=True) if self.normalize else weights, choices
 
-    def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, batch: ModelInputs) -> Tensor:
+    def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, forward_pass: ForwardPass) -> Tensor:
         """This tensor-parallel rank's term of the result `[T, H]`."""
 
         def experts(rows: Tensor, ends: Tensor) -> Tensor:
-            return self.down(self.activation(self.gate_up(rows, batch, ends)), batch, ends)
+            return self.down(self.activation(self.gate_up(rows, forward_pass, ends)), forward_pass, ends)
 
         routing = Routing(choices, self.count)
         results = self.ep.run(routing.dispatch(hidden), routing.ends, experts)

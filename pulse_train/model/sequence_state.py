@@ -1,0 +1,77 @@
+"""Where a layer that mixes tokens finds the tokens before each one.
+
+Attention, the short convolution and the delta rule are the only operations that look beyond their
+own token. A layer hands each of them to the micro-batch's `SequenceState`, and so need not know
+whether the past is in the same tensor, as in training, or was kept from earlier calls.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pulse_train.kernels.attention import TreeAttention
+from pulse_train.kernels.recurrent.convolution import causal_convolution
+from pulse_train.kernels.recurrent.delta_rule import gated_delta_rule
+
+
+class SequenceState(Protocol):
+    """Mixes each of `T` tokens with its past. `layer` names the caller, whose past it is."""
+
+    def attend(
+        self,
+        layer: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        dropout: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Attend `q [T, heads, D]` to `k`, `v` `[T, kv_heads, D]`. Returns `[T, heads, D]`.
+
+        With a `window`, a token sees only that many tokens, itself included. `sinks [heads]` are
+        logits that join each softmax, and have no value.
+        """
+
+    def convolve(self, layer: str, x: Tensor, taps: Tensor) -> Tensor:
+        """Return SiLU of the causal depthwise convolution of `x [T, C]` with `taps [C, K]`."""
+
+    def delta_rule(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        """Run the gated delta rule, and return `[T, value heads, D]`.
+
+        `decay`, which is a logarithm, and `strength` are `[T, value heads]`.
+        """
+
+
+class PackedSequences:
+    """The `SequenceState` of training: whole samples side by side, as a tree of shared prefixes.
+
+    Every token's past is in the micro-batch itself, so nothing is kept for a layer.
+    """
+
+    def __init__(self, edges: list[int], parents: list[int], device: torch.device) -> None:
+        """`edges` and `parents` describe the segments, as in `MicroBatch`."""
+        self._tree = TreeAttention(edges, parents, device)
+
+    def attend(
+        self,
+        layer: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None,
+        dropout: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        return self._tree.attend(q, k, v, window, dropout, sinks)
+
+    def convolve(self, layer: str, x: Tensor, taps: Tensor) -> Tensor:
+        return causal_convolution(x, taps, self._tree)
+
+    def delta_rule(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        return gated_delta_rule(q, k, v, decay, strength, self._tree)
