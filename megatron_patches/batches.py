@@ -171,7 +171,11 @@ class ScriptBatches:
         return self._counted(sums, loss.reshape(()), named.get("lm loss", loss), calls)
 
     def _counted(
-        self, sums: MetricSums, loss: Tensor, shown: Tensor, calls: list[tuple[ModelInputs, ModelOutput]]
+        self,
+        sums: MetricSums,
+        loss: Tensor,
+        shown: Tensor,
+        calls: list[tuple[ModelInputs, ModelOutput]],
     ) -> Tensor:
         """Count a micro-batch, and add the routers' balancing loss to the script's."""
         model = self._model.model

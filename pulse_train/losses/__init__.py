@@ -1,1 +1,1 @@
-"""The training objectives. Each is one subclass of `Loss` in a file of its own."""
+"""The training objectives. Each is a subclass of `Loss`, and `objectives` chooses one."""

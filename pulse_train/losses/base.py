@@ -5,7 +5,7 @@ sums run over all micro-batches and ranks, so no layout changes the result.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,10 @@ from pulse_train.data.batching.prefix_tree import MicroBatch
 from pulse_train.data.dataset.example import Example
 from pulse_train.kernels.segments import to_device
 
-#: The summed log-probabilities of an example's chosen and rejected labels. Tables of them are
-#: keyed by `Example.key`.
-SideSums = tuple[float, float]
-
 
 class LossOutput(NamedTuple):
+    """The losses and metrics of one micro-batch."""
+
     #: The sum over a micro-batch's `E` examples, with its gradient.
     total: Tensor
     #: `[E]`, each example's loss in float64, without a gradient.
@@ -33,17 +31,10 @@ class LossOutput(NamedTuple):
     metric_counts: Mapping[str, float] = {}
 
 
-#: Gives the model's `SideSums` for some examples, on every rank and without a gradient.
-Measure = Callable[[Iterable[Example]], Mapping[int, SideSums]]
-
-
 class Loss(ABC):
     """Subclass `TokenLoss` if the objective allows it, and otherwise `ExampleLoss`."""
 
     metric_names: Sequence[str] = ()
-
-    def prepare(self, examples: Iterable[Example], measure: Measure) -> None:  # noqa: B027
-        """Look at a whole step or a whole validation set, before its first micro-batch."""
 
     @abstractmethod
     def count(self, example: Example) -> float:
@@ -62,27 +53,25 @@ class TokenLoss(Loss):
     """A weighted sum of cross-entropies. This is the fast kind: logits are computed only once."""
 
     @abstractmethod
-    def token_weights(self, example: Example) -> NDArray[np.float64]:
-        """The weight of each supervised token, sample after sample."""
+    def token_weights(self, batch: MicroBatch) -> NDArray[np.float64]:
+        """The weight of each supervised token of each sample, in the order of `batch.uses`."""
 
     def count(self, example: Example) -> float:
         return example.num_labels
 
     def label_weights(self, batch: MicroBatch) -> NDArray[np.float32]:
         # A label in a shared prefix is computed once, and gets the weights of all its samples.
-        return np.bincount(batch.uses, self._weights(batch), len(batch.labels)).astype(np.float32)
+        weights = np.bincount(batch.uses, self.token_weights(batch), len(batch.labels))
+        return weights.astype(np.float32)
 
     def reduce(self, batch: MicroBatch, output: tuple[Tensor, Tensor]) -> LossOutput:
         total, label_losses = output
         sizes = [example.num_labels for example in batch.examples]
         indices = np.stack([batch.uses, np.arange(len(sizes)).repeat(sizes)])
         uses, owners = to_device(torch.from_numpy(indices), total.device)
-        weights = to_device(torch.from_numpy(self._weights(batch)), total.device)
+        weights = to_device(torch.from_numpy(self.token_weights(batch)), total.device)
         losses = weights.new_zeros(len(sizes)).index_add_(0, owners, label_losses[uses] * weights)
         return LossOutput(total, losses, {})
-
-    def _weights(self, batch: MicroBatch) -> NDArray[np.float64]:
-        return np.concatenate([np.zeros(0), *map(self.token_weights, batch.examples)])
 
 
 class ExampleLoss(Loss):
@@ -107,9 +96,14 @@ class ExampleLoss(Loss):
             return LossOutput(log_probs.sum(), log_probs.detach().double(), {})
         sizes = [sample.num_labels for example in batch.examples for sample in example.samples]
         pieces = iter(log_probs.split(sizes))
-        results = [self.example_loss(e, [next(pieces) for _ in e.samples]) for e in batch.examples]
-        losses = torch.stack([loss for loss, _ in results])
+        example_losses, example_metrics = [], []
+        for example in batch.examples:
+            loss, own_metrics = self.example_loss(example, [next(pieces) for _ in example.samples])
+            example_losses.append(loss)
+            example_metrics.append(own_metrics)
+        losses = torch.stack(example_losses)
         metrics = {
-            n: torch.stack([each[n] for _, each in results]).sum() for n in self.metric_names
+            name: torch.stack([each[name] for each in example_metrics]).sum()
+            for name in self.metric_names
         }
         return LossOutput(losses.sum(), losses.detach().double(), metrics)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from pulse_train.data.dataset.example import Example
-from pulse_train.losses.base import Measure
-from pulse_train.losses.preference import PreferenceLoss, Replies
+from pulse_train.data.dataset.preference_example import KtoExample
+from pulse_train.losses.preference import Measure, PreferenceLoss, Replies
 
 
 @dataclass(kw_only=True)
 class Kto(PreferenceLoss):
+    """Pushes a good reply's reward above the reference point, and a bad reply's below it."""
+
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
     #: The paper's z0, which estimates the KL divergence from the reference. It has no gradient.
@@ -25,12 +27,13 @@ class Kto(PreferenceLoss):
 
         def mismatched() -> Iterator[Example]:
             for example in examples:
-                assert example.mismatched is not None
+                assert isinstance(example, KtoExample)
                 keys.append(example.mismatched.key)
                 yield example.mismatched
 
         policy = measure(mismatched())
-        self.reference_point = max(fmean(policy[k][0] - self.reference[k][0] for k in keys), 0)
+        log_ratios = [policy[key][0] - self.reference[key][0] for key in keys]
+        self.reference_point = max(fmean(log_ratios), 0)
 
     def compare(self, replies: Replies) -> tuple[Tensor, Tensor]:
         good = replies.labels[:, 0] > 0

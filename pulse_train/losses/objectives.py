@@ -3,16 +3,12 @@
 from collections.abc import Mapping
 
 from pulse_train.config.objective import ObjectiveOptions
-from pulse_train.losses.base import Loss, SideSums
+from pulse_train.losses.base import Loss
 from pulse_train.losses.cross_entropy import CrossEntropy
-from pulse_train.losses.dpo import Dpo
-from pulse_train.losses.ipo import Ipo
 from pulse_train.losses.kto import Kto
-from pulse_train.losses.orpo import Orpo
-from pulse_train.losses.preference import PreferenceLoss
-from pulse_train.losses.simpo import Simpo
+from pulse_train.losses.pairwise import Dpo, Ipo, Orpo, Simpo
+from pulse_train.losses.preference import PreferenceLoss, SideSums
 from pulse_train.losses.user_function import UserFunction
-from pulse_train.losses.weighted_tokens import WeightedTokens
 from pulse_train.replies import LossFunction
 
 PREFERENCES: dict[str, type[PreferenceLoss]] = {
@@ -26,7 +22,6 @@ PREFERENCES: dict[str, type[PreferenceLoss]] = {
 
 def choose_loss(
     options: ObjectiveOptions,
-    has_token_weights: bool,
     reference: Mapping[int, SideSums],
     function: LossFunction | None,
 ) -> Loss:
@@ -35,4 +30,4 @@ def choose_loss(
         return UserFunction(function, reference)
     if options.objective in PREFERENCES:
         return PREFERENCES[options.objective](reference=reference, **options.loss_settings())
-    return WeightedTokens() if has_token_weights else CrossEntropy()
+    return CrossEntropy()

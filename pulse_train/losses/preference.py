@@ -1,19 +1,25 @@
 """What the preference objectives share: each reply's log-probability, and the metrics."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pulse_train.data.batching.prefix_tree import MicroBatch
-from pulse_train.data.dataset.example import Example
+from pulse_train.data.dataset.example import WEIGHT, Example
+from pulse_train.data.dataset.preference_example import REJECTED
 from pulse_train.kernels.segments import to_device
-from pulse_train.losses.base import Loss, LossOutput, SideSums
+from pulse_train.losses.base import Loss, LossOutput
+
+#: The summed log-probabilities of an example's chosen and rejected labels. Tables of them are
+#: keyed by `Example.key`.
+SideSums = tuple[float, float]
+#: Gives the model's `SideSums` for some examples, on every rank and without a gradient.
+Measure = Callable[[Iterable[Example]], Mapping[int, SideSums]]
 
 #: A smaller margin is rounding, as when the model is still its own reference. It is half right.
 _TIE = 1e-4
@@ -39,27 +45,22 @@ class Replies(NamedTuple):
 
 def side_sums(batch: MicroBatch, label_losses: Tensor) -> tuple[Tensor, np.ndarray]:
     """Sum the log-probabilities `-label_losses [L]` into `[E, 2]`, and count the labels of each."""
-    samples = [(n, sample) for n, each in enumerate(batch.examples) for sample in each.samples]
-    slots = np.array([2 * n + sample.rejected for n, sample in samples], np.int64)
-    slots = slots.repeat([sample.num_labels for _, sample in samples])
+    sizes = [example.num_labels for example in batch.examples]
+    owners = np.arange(len(sizes)).repeat(sizes)
+    sides = batch.label_values(REJECTED, default=0).astype(np.int64)
+    # For each supervised token, its place in the flattened `[E, 2]`.
+    slots = 2 * owners + sides
     uses, targets = to_device(torch.from_numpy(np.stack([batch.uses, slots])), label_losses.device)
-    log_probs, size = -label_losses[uses].double(), 2 * len(batch.examples)
-    sums = log_probs.new_zeros(size).index_add(0, targets, log_probs)
-    return sums.view(-1, 2), np.bincount(slots, minlength=size).reshape(-1, 2)
-
-
-def difference(values: Tensor) -> Tensor:
-    """The chosen reply's value less the rejected one's: from `[E, 2]` to `[E]`."""
-    return values[:, 0] - values[:, 1]
-
-
-def logistic(margins: Tensor, smoothing: float = 0) -> Tensor:
-    """The Bradley-Terry loss, for labels that are wrong with the probability `smoothing`."""
-    return -(1 - smoothing) * F.logsigmoid(margins) - smoothing * F.logsigmoid(-margins)
+    log_probs = -label_losses[uses].double()
+    sums = log_probs.new_zeros(2 * len(sizes)).index_add(0, targets, log_probs)
+    labels = np.bincount(slots, minlength=2 * len(sizes))
+    return sums.view(-1, 2), labels.reshape(-1, 2)
 
 
 @dataclass(kw_only=True)
 class PreferenceLoss(Loss):
+    """A loss on the summed log-probabilities of an example's replies. Override `compare`."""
+
     metric_names = ("reward_accuracy", "reward_margin", "chosen_log_prob", "rejected_log_prob")
 
     beta: float = 0.1
@@ -71,6 +72,9 @@ class PreferenceLoss(Loss):
     @abstractmethod
     def compare(self, replies: Replies) -> tuple[Tensor, Tensor]:
         """Return the losses `[E]`, and the margins `[E]` by which the rewards are right."""
+
+    def prepare(self, examples: Iterable[Example], measure: Measure) -> None:
+        """Look at a whole step or a whole validation set, before its first micro-batch."""
 
     def count(self, example: Example) -> float:
         return 1
@@ -87,15 +91,21 @@ class PreferenceLoss(Loss):
         replies = Replies(sums, *known)
         losses, margins = self.compare(replies)
         losses = losses - self.sft_weight * replies.means[:, 0]
-        if any(example.samples[0].weights is not None for example in batch.examples):
+        if any(WEIGHT in example.samples[0].values for example in batch.examples):
             # A record's own weight is on each of its labels.
             weights = [example.samples[0].label_weights[0] for example in batch.examples]
             losses = losses * to_device(torch.tensor(weights, dtype=torch.float64), output.device)
         right = (margins.abs() >= _TIE) * margins.sign() / 2 + 0.5
-        values = right.sum(), margins.sum(), *sums.sum(0)
+        chosen, rejected = sums.sum(0)
+        chosen_count, rejected_count = (labels > 0).sum(0).tolist()
         return LossOutput(
-            losses.sum().float(),
-            losses.detach(),
-            dict(zip(self.metric_names, values, strict=True)),
-            dict(zip(self.metric_names[2:], (labels > 0).sum(0).tolist(), strict=True)),
+            total=losses.sum().float(),
+            losses=losses.detach(),
+            metrics={
+                "reward_accuracy": right.sum(),
+                "reward_margin": margins.sum(),
+                "chosen_log_prob": chosen,
+                "rejected_log_prob": rejected,
+            },
+            metric_counts={"chosen_log_prob": chosen_count, "rejected_log_prob": rejected_count},
         )

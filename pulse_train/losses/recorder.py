@@ -4,11 +4,13 @@ from torch import Tensor
 
 from pulse_train.data.batching.prefix_tree import MicroBatch
 from pulse_train.data.dataset.example import Example
-from pulse_train.losses.base import Loss, LossOutput, SideSums
-from pulse_train.losses.preference import side_sums
+from pulse_train.losses.base import Loss, LossOutput
+from pulse_train.losses.preference import SideSums, side_sums
 
 
 class Recorder(Loss):
+    """Measures the `SideSums` of examples, as for a reference model. Read them with `results`."""
+
     def __init__(self) -> None:
         self._seen: list[tuple[list[int], Tensor]] = []
 

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from pulse_train.data.dataset.example import Example
+from pulse_train.data.dataset.preference_example import is_rejected
 from pulse_train.errors import UserError
 from pulse_train.kernels.segments import to_device
-from pulse_train.losses.base import ExampleLoss, SideSums
+from pulse_train.losses.base import ExampleLoss
+from pulse_train.losses.preference import SideSums
 from pulse_train.replies import LossFunction, Reply
 
 
 @dataclass
 class UserFunction(ExampleLoss):
+    """Calls the user's function for each example, with one `Reply` for each of its sides."""
+
     function: LossFunction
     #: Empty for an objective that has no reference model.
     reference: Mapping[int, SideSums]
@@ -24,8 +28,9 @@ class UserFunction(ExampleLoss):
         self, example: Example, log_probs: Sequence[Tensor]
     ) -> tuple[Tensor, Mapping[str, Tensor]]:
         replies = []
-        for rejected in sorted({sample.rejected for sample in example.samples}):
-            own = [n for n, sample in enumerate(example.samples) if sample.rejected == rejected]
+        sides = [is_rejected(sample) for sample in example.samples]
+        for rejected in sorted(set(sides)):
+            own = [number for number, side in enumerate(sides) if side == rejected]
             weights = np.concatenate([example.samples[n].label_weights for n in own])
             replies.append(
                 Reply(

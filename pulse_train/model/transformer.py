@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from pulse_train.distributed.tensor_parallel import share_of
 from pulse_train.model.balancing import balancing_loss
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ModelInputs, ModelOutput
 from pulse_train.model.forward_pass import ForwardPass
+from pulse_train.model.inputs import ModelInputs, ModelOutput
 from pulse_train.model.layers.embedding import Embedding
 from pulse_train.model.layers.lm_head import LMHead
 from pulse_train.model.recompute import RecomputedBlock

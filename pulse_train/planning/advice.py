@@ -9,6 +9,7 @@ from pulse_train.config.resolved import ResolvedStopping, ResolvedValidation
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.account import account
 from pulse_train.data.dataset.corpus import Corpus
+from pulse_train.data.dataset.preference_example import is_rejected
 from pulse_train.data.formats.extra_fields import PRE_ENCODED, TEXT
 from pulse_train.errors import UserError
 from pulse_train.model.config import ModelConfig
@@ -39,8 +40,8 @@ def refuse_one_sided_kto(config: TrainConfig, train: Corpus) -> None:
     """KTO contrasts good replies with bad ones. Only a kind with the weight 0 may be absent."""
     if config.objective != "kto" or not len(train):
         return
-    are_bad = train[0].rejected
-    if any(train[number].rejected != are_bad for number in range(len(train))):
+    are_bad = is_rejected(train[0])
+    if any(is_rejected(train[number]) != are_bad for number in range(len(train))):
         return
     if are_bad and config.desirable_weight != 0:
         raise UserError(

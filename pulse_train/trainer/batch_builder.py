@@ -14,10 +14,11 @@ from pulse_train.config.runs import RunOptions
 from pulse_train.data.batching.micro_batcher import LEAST_SAVING_ON_A_GPU, MicroBatcher, RankBatches
 from pulse_train.data.batching.prefix_tree import MicroBatch, inputs_of
 from pulse_train.data.dataset.corpus import Corpus
-from pulse_train.data.dataset.example import Example
+from pulse_train.data.dataset.example import WEIGHT, Example
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.errors import UserError
-from pulse_train.losses.base import Loss, SideSums, TokenLoss
+from pulse_train.losses.base import Loss, TokenLoss
+from pulse_train.losses.preference import PreferenceLoss, SideSums
 from pulse_train.losses.recorder import Recorder
 from pulse_train.model.flops import training_flops
 from pulse_train.model.inputs import ModelInputs
@@ -107,9 +108,7 @@ class BatchBuilder:
             flops=batches.load.flops(self._flops),
             examples=None if isinstance(self._loss, TokenLoss) else len(examples),
             weighted=any(
-                (sample.label_weights != 1).any()
-                for sample in samples
-                if sample.weights is not None
+                (sample.label_weights != 1).any() for sample in samples if WEIGHT in sample.values
             ),
             origins=[sample.origin for sample in samples],
         )
@@ -132,7 +131,8 @@ class BatchBuilder:
 
     def prepare(self, examples: Iterable[Example]) -> None:
         """Show the loss the examples of a step or a set, before their forward steps run."""
-        self._loss.prepare(examples, lambda them: dict(chain.from_iterable(self.measure(them))))
+        if isinstance(self._loss, PreferenceLoss):
+            self._loss.prepare(examples, lambda them: dict(chain.from_iterable(self.measure(them))))
 
     def eval_batches(self, corpus: Corpus, count: int | None = None) -> Iterator[GlobalBatch]:
         """Batch the whole corpus, or its first `count` examples."""

@@ -22,8 +22,8 @@ from pulse_train.distributed.layout import Layout
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.distributed.world import World, join_world
 from pulse_train.errors import UserError
-from pulse_train.losses.base import SideSums
 from pulse_train.losses.objectives import choose_loss
+from pulse_train.losses.preference import SideSums
 from pulse_train.model.config import DTYPES
 from pulse_train.model.placement import WeightSource, placement_of
 from pulse_train.model.transformer import Transformer
@@ -147,7 +147,7 @@ def _score(
     )
     model = Transformer(settings)
     table: dict[int, SideSums] = {}
-    loss = choose_loss(config, data.has_token_weights, table, loss_function)
+    loss = choose_loss(config, table, loss_function)
     builder = BatchBuilder(model.eval(), loss, config, mesh, _run)
     sets = [("data", data.train), *data.valid.items(), *data.test.items()]
     if job.reference:

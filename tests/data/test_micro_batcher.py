@@ -1,6 +1,7 @@
 """Any arrangement of a step holds each of its labels once, with its own context."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -51,6 +52,24 @@ def test_an_example_stays_whole_and_its_labels_keep_their_order(seed):
         asked = [(tuple(s.ids[:at]), s.ids[at]) for s in held for at in np.flatnonzero(s.trained)]
         assert questions_in(batch) == asked
         assert len(batch.tokens) <= capacity
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_samples_that_share_a_label_keep_their_own_named_values(seed):
+    """The value of a token names its sample and its place. Every third sample has no values."""
+    samples = random_samples(seed, 20, tree=True)
+    expected = Counter()
+    for number, each in enumerate(samples):
+        advantages = 1000.0 * number + np.arange(len(each.ids))
+        if number % 3:
+            samples[number] = replace(each, values={"advantage": advantages})
+        for at in np.flatnonzero(each.trained):
+            question = tuple(each.ids[:at]), each.ids[at]
+            expected[question, advantages[at] if number % 3 else -1] += 1
+    found = Counter()
+    for batch in MicroBatcher(300).arrange(as_examples(samples)).micro_batches:
+        found.update(zip(questions_in(batch), batch.label_values("advantage", -1), strict=True))
+    assert found == expected
 
 
 def sample(*ids):

@@ -11,6 +11,7 @@ from pulse_train import TrainConfig, UserError
 from pulse_train.cli import dispatch
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.data.dataset.account import account
+from pulse_train.data.dataset.preference_example import is_rejected
 from pulse_train.data.dataset.sampler import DataPosition, StepSampler
 from tests.data.chat_styles import chat_tokenizer
 from tests.data.helpers import TOOLS, chat, samples_of, says, text_of, tool_chat, trained_texts
@@ -82,7 +83,7 @@ def test_each_side_has_the_tokens_of_its_dialogue_and_labels_on_its_reply(read, 
     expected = read(*dialogues, objective="sft", train_on="last", tokenizer=either)
     corpus = read(SHAPES[shape], tokenizer=either)
     assert samples_of(corpus) == samples_of(expected)
-    assert [sample.rejected for sample in corpus.example(0).samples] == [False, True]
+    assert [is_rejected(sample) for sample in corpus.example(0).samples] == [False, True]
     assert account(corpus)["notes"] == account(expected)["notes"]
 
 
@@ -97,7 +98,7 @@ def test_a_side_may_have_reasoning_calls_and_several_turns(read, either):
         corpus = read(record, tokenizer=either)
         assert samples_of(corpus) == expected
         *chosen, rejected = corpus.example(0).samples
-        assert rejected.rejected and not any(sample.rejected for sample in chosen)
+        assert is_rejected(rejected) and not any(is_rejected(sample) for sample in chosen)
         assert len(chosen) == len(expected) - 1
     assert read(whole, objective="kto", tokenizer=either).example_bounds == [0, 2]
 
@@ -121,7 +122,7 @@ def test_a_label_judges_the_last_reply_and_a_pair_gives_two_labels(read, tokeniz
     paired = read(SHAPES["messages"], objective="kto")
     assert samples_of(labelled) == samples_of(paired)
     assert labelled.keys.tolist() == paired.keys.tolist()
-    assert [labelled.example(n).samples[0].rejected for n in (0, 1)] == [False, True]
+    assert [is_rejected(labelled.example(n).samples[0]) for n in (0, 1)] == [False, True]
 
 
 @pytest.mark.parametrize("order", ["by prompt", "by label"])
@@ -175,7 +176,7 @@ def test_a_label_does_not_move_to_an_earlier_reply(read):
     good = {"prompt": ASKED, "completion": YES, "label": "good"}
     corpus = read({"messages": ASKED, "label": False}, good, objective="kto")
     assert account(corpus)["set_aside"] == {"no_labels": 1}
-    assert [sample.rejected for sample in corpus] == [False]
+    assert [is_rejected(sample) for sample in corpus] == [False]
 
 
 def test_an_overlong_or_identical_pair_is_set_aside_whole(read):
@@ -247,7 +248,9 @@ def test_no_mixture_split_or_micro_batch_parts_a_pair(load, tmp_path, seed):
     assert oversized and len(seen) == sum(sampler.quotas)
     assert np.mean([each.samples[0].source for each in seen]) == pytest.approx(0.75, abs=0.03)
     for chosen, rejected in (each.samples for each in seen):
-        assert chosen.origin == rejected.origin and rejected.rejected and not chosen.rejected
+        assert (
+            chosen.origin == rejected.origin and is_rejected(rejected) and not is_rejected(chosen)
+        )
     assert not {each.key for each in seen} & set(data.valid["validation"].keys.tolist())
 
 
@@ -283,7 +286,7 @@ def test_a_messages_weight_is_on_its_labels_under_any_template(read, either, seq
             texts[weight] = texts.get(weight, "") + text_of(labels.tolist(), either)
     capitals = {weight: "".join(c for c in text if c in "ABCD") for weight, text in texts.items()}
     assert capitals == {0.5: "AAA", -2: "CCC", 1: "DDD"}
-    assert corpus[0].weights is None
+    assert not corpus[0].values
 
 
 def test_damaged_weights_are_found_and_other_weights_are_other_data(read, tmp_path):
@@ -304,7 +307,7 @@ def test_real_preference_data_is_read(load, objective):
     records = json.loads(file.read_text())
     kept = [r for r in records if r.get("chosen", 0) != r.get("rejected", 1)]
     assert corpus.example_bounds == [0, len(kept)]
-    assert sum(sample.rejected for sample in corpus) == sum(not r.get("label") for r in kept)
+    assert sum(is_rejected(sample) for sample in corpus) == sum(not r.get("label") for r in kept)
 
 
 def test_another_trainers_flag_gets_the_hint_that_fits():

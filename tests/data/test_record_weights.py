@@ -6,7 +6,7 @@ import torch
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.data.dataset.account import account
 from pulse_train.errors import UserError
-from pulse_train.losses.orpo import Orpo
+from pulse_train.losses.pairwise import Orpo
 from tests.data.helpers import chat, samples_of, says
 from tests.support.dialogues import write_jsonl
 
@@ -52,7 +52,7 @@ def test_it_multiplies_the_weights_of_messages_and_tokens(read):
 def test_a_weight_that_is_no_number_is_refused_except_beside_a_text(read):
     with pytest.raises(UserError, match=r"d\.jsonl:1: weight must be a number.*weight=unused"):
         read(RECORDS[0] | {"weight": "0,5"})
-    assert read({"text": "a b", "weight": "3 kg"})[0].weights is None
+    assert not read({"text": "a b", "weight": "3 kg"})[0].values
 
 
 def test_it_multiplies_the_loss_of_a_pair(read):

@@ -7,6 +7,7 @@ import pytest
 
 from pulse_train.cli import dispatch
 from pulse_train.data.dataset.account import account, set_aside
+from pulse_train.data.dataset.preference_example import is_rejected
 from pulse_train.data.store import token_store, writer
 from pulse_train.data.templates import chat as chat_module
 from pulse_train.data.tokenization.tokenizer import Tokenizer, load_tokenizer
@@ -345,7 +346,7 @@ FIVE = says("assistant", "5")
 def test_a_dialogue_with_a_rejected_reply_is_a_pair(under, record, field):
     data = under("qwen3", record, objective="dpo", field=field)
     assert samples_of(data.train) == samples_of(under("qwen3", PAIR, objective="dpo").train)
-    assert [sample.rejected for sample in data.train] == [False, True]
+    assert [is_rejected(sample) for sample in data.train] == [False, True]
 
 
 @pytest.mark.parametrize(

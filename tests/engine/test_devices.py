@@ -7,11 +7,13 @@ from collections import defaultdict
 from copy import deepcopy
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from pulse_train import TrainConfig
-from pulse_train.data.dataset.example import Example
+from pulse_train.data.dataset.example import WEIGHT, Example
+from pulse_train.data.dataset.preference_example import REJECTED, KtoExample
 from pulse_train.distributed.layout import Layout
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.engine.engine import Engine
@@ -39,16 +41,21 @@ def spec_for(family, **changes):
     return spec_of(settings | {"model_type": model_type}, family)
 
 
+def with_values(sample, name, value):
+    return replace(sample, values=sample.values | {name: np.full(len(sample.ids), value)})
+
+
 def examples_for(objective, weighted):
     samples = random_samples(0, count=8, longest=30, tree=True)
     if weighted:
-        samples = [replace(each, weights=each.trained.astype("float32") / 2) for each in samples]
+        samples = [with_values(each, WEIGHT, 0.5) for each in samples]
     if objective not in PREFERENCES:
         return [Example((sample,)) for sample in samples]
-    samples = [replace(each, rejected=bool(n % 2)) for n, each in enumerate(samples)]
+    samples = [with_values(each, REJECTED, n % 2) for n, each in enumerate(samples)]
     if objective == "kto":
         return [
-            Example((each,), n, Example((samples[n - 1],), -n)) for n, each in enumerate(samples)
+            KtoExample((each,), n, mismatched=Example((samples[n - 1],), -n))
+            for n, each in enumerate(samples)
         ]
     return [Example(tuple(samples[n : n + 2]), n) for n in range(0, len(samples), 2)]
 
@@ -73,7 +80,7 @@ def take_step(spec, weighted=False, loss_function=None, layout=None, **options):
         settings = deepspeed_settings(config, {}, layout.data, torch.device("cuda"))
         engine = Engine(model, config, settings, mesh)
         reference = defaultdict(lambda: (-1.0, -2.0), {0: (-1.0, -2.0)})
-        loss = choose_loss(config, weighted, reference, loss_function)
+        loss = choose_loss(config, reference, loss_function)
         builder = BatchBuilder(model, loss, config, mesh, engine.forward)
         with watcher:
             batch = builder.build(examples, builder.arrange(examples, training=True), ["data"])

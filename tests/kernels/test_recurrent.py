@@ -20,11 +20,11 @@ from pulse_train.kernels.interface import Offer
 from pulse_train.kernels.recurrent import flash_linear_attention, reference
 from pulse_train.kernels.recurrent.layers import causal_convolution, gated_delta_rule
 from pulse_train.kernels.segments import Segments
-from pulse_train.model.forward_pass import ForwardPass
-from pulse_train.model.sequence_state import PackedSequences
 from pulse_train.model.config import ModelConfig
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.gated_delta_net import GatedDeltaNet
 from pulse_train.model.registry import spec_of
+from pulse_train.model.sequence_state import PackedSequences
 from tests.model.test_published_configs import published
 from tests.support.cpu_kernels import choosing_anew, cpu_kernels
 from tests.support.meta_gpu import META, meta_gpu

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pulse_train import EvalConfig, TrainConfig, evaluate, train
 from pulse_train.config.data import DataOptions
 from pulse_train.data.dataset.loading import load_data
+from pulse_train.data.dataset.preference_example import is_rejected
 from pulse_train.data.dataset.sampler import DataPosition, StepSampler
 from pulse_train.data.tokenization.tokenizer import load_tokenizer
 from pulse_train.distributed.world import join_world
@@ -54,7 +55,7 @@ def defined(settings, other, objective, numbers):
     line["reward_accuracy"] = (margins > 0).double().mean().item()
     with torch.no_grad():
         for side, rejected in (("chosen", False), ("rejected", True)):
-            samples = [s for each in step for s in each.samples if s.rejected == rejected]
+            samples = [s for each in step for s in each.samples if is_rejected(s) == rejected]
             sums = [log_probs_of(model, sample).sum().item() for sample in samples]
             line[f"{side}_log_prob"] = sum(sums) / len(sums)
         loss, margins = by_definition(model, reference, valid, objective, **numbers)
@@ -157,7 +158,7 @@ def test_the_definition_is_that_of_trls_trainer(pairs, other_model, tmp_path, ob
         numbers |= {"desirable_weight": 1.4, "undesirable_weight": 0.6}
         batch = padded([each.samples[0] for each in step])
         batch |= padded([each.mismatched.samples[0] for each in step], "KL_")
-        batch["label"] = torch.tensor([not each.samples[0].rejected for each in step])
+        batch["label"] = torch.tensor([not is_rejected(each.samples[0]) for each in step])
     model, reference = map(AutoModelForCausalLM.from_pretrained, (pairs["model"], other_model))
     name, plain = objective.upper(), {"bf16": False, "use_cpu": True, "report_to": "none"}
     if objective == "ipo":

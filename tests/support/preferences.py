@@ -5,6 +5,7 @@ import random
 import torch
 from safetensors.torch import load_file, save_file
 
+from pulse_train.data.dataset.preference_example import is_rejected
 from tests.support.models import make_model
 from tests.support.tokenizers import WORDS
 
@@ -73,13 +74,13 @@ def by_definition(model, reference, examples, objective, beta, **settings):
             margin = beta * (means[0] - means[1])
             odds = [mean.exp() / (1 - mean.exp()) for mean in means]
             loss = -beta * sigmoid((odds[0] / odds[1]).log()).log()
-        elif example.samples[0].rejected:
+        elif is_rejected(example.samples[0]):
             margin = beta * (point - ratios[0])
             loss = settings["undesirable_weight"] * (1 - sigmoid(margin))
         else:
             margin = beta * (ratios[0] - point)
             loss = settings["desirable_weight"] * (1 - sigmoid(margin))
-        if not example.samples[0].rejected:
+        if not is_rejected(example.samples[0]):
             loss = loss - settings.get("sft_weight", objective == "orpo") * means[0]
         losses.append(loss)
         margins.append(margin.detach())

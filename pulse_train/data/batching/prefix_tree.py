@@ -39,6 +39,16 @@ class MicroBatch:
     #: For each segment, the length of the longest sample that it belongs to.
     full_lengths: list[int]
 
+    def label_values(self, name: str, default: float) -> NDArray[np.float64]:
+        """The samples' values of this `name` for their supervised tokens, in the order of `uses`.
+
+        Samples that share a label each keep their own value for it. A sample that has no such
+        values gets `default`.
+        """
+        samples = (sample for example in self.examples for sample in example.samples)
+        values = [sample.label_values(name, default) for sample in samples]
+        return np.concatenate(values) if values else np.zeros(0)
+
 
 def inputs_of(sample: Sample) -> Ints:
     """The tokens that the model must read: all before the last label."""

@@ -10,8 +10,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from pulse_train.data.dataset import preference_example
 from pulse_train.data.dataset.bpe_dropout import BpeDropout
-from pulse_train.data.dataset.example import Example, Sample
+from pulse_train.data.dataset.example import WEIGHT, Example, Sample
 from pulse_train.data.dataset.overlong import SPLITTING, Pieces, fit
 from pulse_train.data.dataset.selection import SourceSelection, StoreSelection
 from pulse_train.data.store.token_store import TokenStore
@@ -140,10 +141,14 @@ class Corpus:
         trained = np.zeros(len(ids), bool)
         trained[bos + head_stop - head_start :] = flags[start:stop] & TRAINED
         trained[bos] = False
-        if (weights := store.weights(entry)) is not None:
-            weights = np.concatenate([weights[place] for place in places])
-        rejected, record = bool(flags[0] & REJECTED), int(store.index["record"][entry])
-        return Sample(ids, trained, held.source, self.origin(number), weights, rejected, record)
+        values: dict[str, np.ndarray] = {}
+        weights = store.weights(entry)
+        if weights is not None:
+            values[WEIGHT] = np.concatenate([weights[place] for place in places])
+        if flags[0] & REJECTED:
+            values[preference_example.REJECTED] = np.ones(len(ids), bool)
+        record = int(store.index["record"][entry])
+        return Sample(ids, trained, held.source, self.origin(number), values, record)
 
     def example(self, number: int, seed: list[int] | None = None) -> Example:
         """The example that sample `number` forms. For training, `seed` seeds any BPE dropout."""

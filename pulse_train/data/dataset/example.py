@@ -1,9 +1,14 @@
 """Samples, and the examples that they form."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+#: The name, in `Sample.values`, of the factor on each label's loss.
+WEIGHT = "weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,10 +23,8 @@ class Sample:
     source: int = 0
     #: `file:line`, for messages.
     origin: str = ""
-    #: `[n]`, the factor on each label's loss. None stands for 1.
-    weights: NDArray[np.float32] | None = None
-    #: Whether its labels are a pair's rejected reply, or a reply that is labelled as bad.
-    rejected: bool = False
+    #: By name, values `[n]` for each token, such as its `WEIGHT`. Only the loss reads them.
+    values: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     #: The number of its record in its file, from 0. A line may hold several records.
     record: int = 0
 
@@ -29,27 +32,25 @@ class Sample:
     def num_labels(self) -> int:
         return int(np.count_nonzero(self.trained))
 
+    def label_values(self, name: str, default: float) -> NDArray[np.float64]:
+        """`[labels]`, each label's value of this `name`, or `default` if the sample has none."""
+        if name not in self.values:
+            return np.full(self.num_labels, default, np.float64)
+        return self.values[name][self.trained].astype(np.float64)
+
     @property
     def label_weights(self) -> NDArray[np.float64]:
         """`[labels]`, the weight of each label."""
-        if self.weights is None:
-            return np.ones(self.num_labels)
-        return self.weights[self.trained].astype(np.float64)
+        return self.label_values(WEIGHT, default=1)
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """The samples that one term of the loss needs. They always stay in one micro-batch.
-
-    Supervised training has one sample in each example, and a preference pair has two. A reply of
-    several turns has more if the template rewrites earlier turns.
-    """
+    """The samples that one term of the loss needs. They always stay in one micro-batch."""
 
     samples: tuple[Sample, ...]
-    #: Under a preference objective: a digest of the samples' tokens, labels and sides.
+    #: Identifies the example in a table of results, since batching reorders the examples.
     key: int = 0
-    #: For KTO: the same prompt with the reply of another example.
-    mismatched: "Example | None" = None
 
     @property
     def num_labels(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.example import Example, Sample
 from pulse_train.data.dataset.overlong import DROP_RECORDS
+from pulse_train.data.dataset.preference_example import KtoExample, is_rejected
 from pulse_train.data.dataset.selection import SourceSelection
 
 #: An odd number with mixed bits. Multiplying by it keeps the order of two keys in their sum.
@@ -23,7 +24,7 @@ class PreferenceCorpus(Corpus):
         if not paired:
             # Only the second sample of a record, or a later one, can begin its other side.
             for number in np.flatnonzero(~begins).tolist():
-                begins[number] = self[number].rejected != self[number - 1].rejected
+                begins[number] = is_rejected(self[number]) != is_rejected(self[number - 1])
         firsts = np.flatnonzero(begins)
         self._edges: list[int] = [*firsts.tolist(), len(self)]
         self.example_bounds = firsts.searchsorted(self.bounds).tolist()
@@ -42,8 +43,10 @@ class PreferenceCorpus(Corpus):
 
     def example(self, number: int, seed: list[int] | None = None) -> Example:
         samples = tuple(map(self.__getitem__, range(*self._edges[number : number + 2])))
-        mismatched = None if self.paired else self._mismatched(number, samples[0])
-        return Example(samples, int(self.keys[number]), mismatched)
+        key = int(self.keys[number])
+        if self.paired:
+            return Example(samples, key)
+        return KtoExample(samples, key, mismatched=self._mismatched(number, samples[0]))
 
     def _mismatched(self, number: int, own: Sample) -> Example:
         """Put the partner's reply after this example's prompt, as far as it fits."""

@@ -131,9 +131,13 @@ class EmbeddingForEachLayer(Embedding):
         hidden = super().forward(forward_pass)
         projected = self.projection(self.tp.enter(hidden), forward_pass) * hidden.shape[1] ** -0.5
         projected = self.norm(projected.unflatten(1, (-1, self.size)))[0].flatten(1)
-        found = embedding(forward_pass.inputs.tokens, self.table, self.pad_id, False) * self.table_scale
+        found = (
+            embedding(forward_pass.inputs.tokens, self.table, self.pad_id, False) * self.table_scale
+        )
         inputs = self.tp.leave(F.pad((projected + found) * 2**-0.5, self._others))
-        forward_pass.carried |= {f"input {n}": part for n, part in enumerate(inputs.split(self.size, 1))}
+        forward_pass.carried |= {
+            f"input {n}": part for n, part in enumerate(inputs.split(self.size, 1))
+        }
         return hidden
 
 
@@ -209,7 +213,11 @@ class Gemma4Block(TransformerBlock):
 
     def feed_forward(self, normed: Tensor, hidden: Tensor, forward_pass: ForwardPass) -> Tensor:
         dense = self.mlp(normed, forward_pass)
-        return self.dense_norm(dense)[0] + self.experts(hidden, forward_pass) if self.experts else dense
+        return (
+            self.dense_norm(dense)[0] + self.experts(hidden, forward_pass)
+            if self.experts
+            else dense
+        )
 
     def mlp_half(
         self, hidden: Tensor, update: Tensor | None, forward_pass: ForwardPass
@@ -218,7 +226,9 @@ class Gemma4Block(TransformerBlock):
         if self.share is not None:
             hidden, own = hidden + update, forward_pass.carried[f"input {self.layer}"]
             if self.labels_only and forward_pass.inputs.label_rows is not None:
-                own = self.tp.enter(own.index_select(0, forward_pass.inputs.label_rows[forward_pass.tile]))
+                own = self.tp.enter(
+                    own.index_select(0, forward_pass.inputs.label_rows[forward_pass.tile])
+                )
             else:
                 own = self.tp.enter(own[forward_pass.tile])
             gate = F.gelu(self.input_gate(self.tp.enter(hidden), forward_pass), approximate="tanh")

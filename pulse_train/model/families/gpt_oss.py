@@ -25,7 +25,12 @@ class AttentionWithSinks(Attention):
         self.sinks = config.parameter(ParameterRole.VECTOR, heads.rows_of("sinks"))
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, forward_pass: ForwardPass, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        forward_pass: ForwardPass,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         return super().attend(q, k, v, forward_pass, self.sinks)
 

@@ -20,7 +20,11 @@ class AttentionWithTemperature(Attention):
     def query_scale(self, forward_pass: ForwardPass) -> Tensor | None:
         if max(forward_pass.inputs.full_lengths) <= self.span:
             return None
-        return 1 + self.beta * (forward_pass.inputs.positions // self.span).float().log1p()[:, None, None]
+        return (
+            1
+            + self.beta
+            * (forward_pass.inputs.positions // self.span).float().log1p()[:, None, None]
+        )
 
 
 class Ministral3(Mistral):

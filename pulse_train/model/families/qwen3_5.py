@@ -28,7 +28,10 @@ class GatedAttention(Attention):
         kv_heads = len(self.heads.kv)
         both, k, v = qkv.split([2 * len(self.heads.query), kv_heads, kv_heads], 1)
         q, gate = both.unflatten(1, (-1, 2)).unbind(2)
-        q, k = self.placed(q.contiguous(), self.q_norm, forward_pass), self.placed(k, self.k_norm, forward_pass)
+        q, k = (
+            self.placed(q.contiguous(), self.q_norm, forward_pass),
+            self.placed(k, self.k_norm, forward_pass),
+        )
         return self.attend(q, k, v, forward_pass) * torch.sigmoid(gate)
 
 
@@ -42,8 +45,13 @@ class WithSharedExpert(MixtureOfExperts):
         gate = Projection(f"{name}.shared_expert_gate", 1, range(1))
         self.shared_gate = ColumnParallelLinear(config, [gate], shard=config.tp.replicated)
 
-    def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, forward_pass: ForwardPass) -> Tensor:
-        shared, gate = self.shared(hidden, forward_pass, partial=True), self.shared_gate(hidden, forward_pass)
+    def mix(
+        self, hidden: Tensor, weights: Tensor, choices: Tensor, forward_pass: ForwardPass
+    ) -> Tensor:
+        shared, gate = (
+            self.shared(hidden, forward_pass, partial=True),
+            self.shared_gate(hidden, forward_pass),
+        )
         return super().mix(hidden, weights, choices, forward_pass).addcmul(shared, gate.sigmoid())
 
 

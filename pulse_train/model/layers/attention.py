@@ -109,7 +109,10 @@ class Attention(nn.Module):
             q, k, v = split_and_rotate(qkv, kv_heads, *forward_pass.angles(self.rotary))
         else:
             q, k, v = qkv.split([len(self.heads.query), kv_heads, kv_heads], 1)
-            q, k = self.placed(q, self.q_norm, forward_pass), self.placed(k, self.k_norm, forward_pass)
+            q, k = (
+                self.placed(q, self.q_norm, forward_pass),
+                self.placed(k, self.k_norm, forward_pass),
+            )
         return self.attend(q, k, v, forward_pass)
 
     def placed(self, heads: Tensor, norm: nn.Module | None, forward_pass: ForwardPass) -> Tensor:
@@ -122,7 +125,12 @@ class Attention(nn.Module):
         return self._scale
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, forward_pass: ForwardPass, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        forward_pass: ForwardPass,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if (scale := self.query_scale(forward_pass)) is not None:
             q = (q * scale).to(q.dtype)

@@ -69,7 +69,11 @@ class ParallelLinear(nn.Module):
         return self.tp.sum_gradient_of(parameter, placement_of(parameter).shards["tensor"])
 
     def _adapter(
-        self, inputs: Tensor, columns: tuple[range, ...], sites: Sequence[str], forward_pass: ForwardPass
+        self,
+        inputs: Tensor,
+        columns: tuple[range, ...],
+        sites: Sequence[str],
+        forward_pass: ForwardPass,
     ) -> Adapter:
         """The adapters on these `columns` of the outputs. Each has a dropout mask for its site."""
         assert self.lora is not None and self.lora_a is not None and self.lora_b is not None

@@ -69,18 +69,26 @@ class MixtureOfExperts(nn.Module):
         probabilities = self.router(hidden, forward_pass).float().softmax(-1)
         weights, choices = probabilities.topk(self.chosen)
         # Under sequence parallelism, a tile has the same rows of every rank's share.
-        copies = forward_pass.inputs.copies.view(self.tp.size if self.tp.sequence else 1, -1)[:, forward_pass.tile]
+        copies = forward_pass.inputs.copies.view(self.tp.size if self.tp.sequence else 1, -1)[
+            :, forward_pass.tile
+        ]
         loads = copies.flatten() @ torch.zeros_like(probabilities).scatter_(1, choices, 1)
         scores = copies.flatten() @ probabilities if self.balances else None
         # Recomputed sums are not kept, or they would keep their block's activations too.
-        forward_pass.routed.setdefault(self.layer, {}).setdefault(forward_pass.tile.start, Routed(loads, scores))
+        forward_pass.routed.setdefault(self.layer, {}).setdefault(
+            forward_pass.tile.start, Routed(loads, scores)
+        )
         return weights / weights.sum(-1, keepdim=True) if self.normalize else weights, choices
 
-    def mix(self, hidden: Tensor, weights: Tensor, choices: Tensor, forward_pass: ForwardPass) -> Tensor:
+    def mix(
+        self, hidden: Tensor, weights: Tensor, choices: Tensor, forward_pass: ForwardPass
+    ) -> Tensor:
         """This tensor-parallel rank's term of the result `[T, H]`."""
 
         def experts(rows: Tensor, ends: Tensor) -> Tensor:
-            return self.down(self.activation(self.gate_up(rows, forward_pass, ends)), forward_pass, ends)
+            return self.down(
+                self.activation(self.gate_up(rows, forward_pass, ends)), forward_pass, ends
+            )
 
         routing = Routing(choices, self.count)
         results = self.ep.run(routing.dispatch(hidden), routing.ends, experts)

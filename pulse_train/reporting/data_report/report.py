@@ -12,6 +12,7 @@ from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.example import Sample
 from pulse_train.data.dataset.loading import Datasets
 from pulse_train.data.dataset.preference_corpus import PreferenceCorpus
+from pulse_train.data.dataset.preference_example import is_rejected
 from pulse_train.data.dataset.sampler import DataPosition, StepSampler
 from pulse_train.data.tokenization.tokenizer import Tokenizer
 
@@ -139,7 +140,7 @@ def _first_samples(corpus: Corpus, tokenizer: Tokenizer, count: int) -> list[dic
             "tokens": len(sample.ids),
             "supervised_tokens": int(sample.trained.sum()),
             "spans": spans(sample, tokenizer),
-            "side": ("rejected" if sample.rejected else "chosen") if judged else None,
+            "side": ("rejected" if is_rejected(sample) else "chosen") if judged else None,
             "weights": [float(sample.label_weights.min()), float(sample.label_weights.max())],
         }
         for example in examples
