@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from pulse_train.kernels.attention import TreeAttention
-from pulse_train.kernels.recurrent.convolution import causal_convolution
-from pulse_train.kernels.recurrent.delta_rule import gated_delta_rule
+from pulse_train.kernels.recurrent.layers import causal_convolution, gated_delta_rule
 
 
 class SequenceState(Protocol):

@@ -5,11 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pulse_train.distributed.tensor_parallel import share_of
-from pulse_train.errors import UserError
-from pulse_train.kernels.recurrent.layers import causal_convolution, gated_delta_rule
-from pulse_train.kernels.segments import Segments
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.inputs import ONLY_CAUSAL_MASKS, ModelInputs
+from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from pulse_train.model.layers.norm import RMSNorm
 from pulse_train.model.roles import ParameterRole, constant
@@ -24,7 +21,8 @@ class GatedDeltaNet(nn.Module):
 
     def __init__(self, config: ModelConfig, name: str) -> None:
         super().__init__()
-        text, self.tp = config.spec.hf_config, config.tp
+        self.name, self.tp = name, config.tp
+        text = config.spec.hf_config
         keys, values = text.linear_num_key_heads, text.linear_num_value_heads
         self.key_dim, self.value_dim = text.linear_key_head_dim, text.linear_value_head_dim
         #: This rank's heads. Several value heads may share one key head.
@@ -40,10 +38,8 @@ class GatedDeltaNet(nn.Module):
         self._widths = [len(part.share) for part in (key, key, value)]
         self._gate_widths = [len(part.share) for part in gates]
         qkv = Projection.within(f"{name}.in_proj_qkv", [key, key, value])
-        self.qkv, self.gates = (
-            ColumnParallelLinear(config, qkv),
-            ColumnParallelLinear(config, gates),
-        )
+        self.qkv = ColumnParallelLinear(config, qkv)
+        self.gates = ColumnParallelLinear(config, gates)
         channels = Projection.within(f"{name}.conv1d", [key, key, value])
         taps = (part.rows_of("weight", 1, text.linear_conv_kernel_dim) for part in channels)
         self.convolution = config.parameter(ParameterRole.CONVOLUTION, *taps)
@@ -53,24 +49,22 @@ class GatedDeltaNet(nn.Module):
         self.norm = RMSNorm(config, f"{name}.norm", self.value_dim, offset=0)
         self.out = RowParallelLinear(config, f"{name}.out_proj", value.width, value.share)
 
-    def forward(self, hidden: Tensor, batch: ModelInputs, rows: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, forward_pass: ForwardPass, rows: Tensor | None) -> Tensor:
         """From `[T, H]` to `[T, H]`. With `rows [L]`, only those rows of the result, `[L, H]`."""
-        segments = batch.attention_pattern
-        if not isinstance(segments, Segments):
-            raise UserError(ONLY_CAUSAL_MASKS)
+        sequences = forward_pass.inputs.sequences
         hidden = self.tp.enter(hidden)
-        qkv, taps, widths = self._own_channels(self.qkv(hidden, batch))
-        q, k, v = causal_convolution(qkv, taps, segments).split(widths, 1)
+        qkv, taps, widths = self._own_channels(self.qkv(hidden, forward_pass))
+        q, k, v = sequences.convolve(self.name, qkv, taps).split(widths, 1)
         q, k = q.unflatten(1, (-1, self.key_dim)), k.unflatten(1, (-1, self.key_dim))
-        gate, strength, step = self.gates(hidden, batch).split(self._gate_widths, 1)
+        gate, strength, step = self.gates(hidden, forward_pass).split(self._gate_widths, 1)
         decay = -self.a_log.float().exp() * F.softplus(step.float() + self.dt_bias)
         v = v.unflatten(1, (-1, self.value_dim))
         decay, strength = self._to_heads(decay), self._to_heads(strength.sigmoid())
-        mixed = gated_delta_rule(q, k, v, decay, strength, segments)
+        mixed = sequences.delta_rule(self.name, q, k, v, decay, strength)
         mixed = self.cp.to_rows(mixed.unflatten(1, (q.shape[1], -1)), self._shares).flatten(1, 2)
         if rows is not None:
             mixed, gate = mixed.index_select(0, rows), gate.index_select(0, rows)
-        return self.out(self.norm(mixed)[0].flatten(1) * F.silu(gate), batch)
+        return self.out(self.norm(mixed)[0].flatten(1) * F.silu(gate), forward_pass)
 
     def _own_channels(self, qkv: Tensor) -> tuple[Tensor, Tensor, list[int]]:
         """All rows of this context rank's channels, their taps, and the widths of q, k and v."""
