@@ -168,8 +168,6 @@ class Engine:
             for forward_step in forward_steps:
                 self._engine(forward_step)
 
-    score = forward
-
     def load(self, kind: str, source: WeightSource) -> None:
         """Read this rank's share of one of the `STATE_KINDS` of the trained weights."""
         for parameter, start, values in self._shares(kind):

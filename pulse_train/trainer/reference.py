@@ -22,11 +22,12 @@ from pulse_train.config.runs import RunOptions
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.example import Example
 from pulse_train.data.dataset.preference_corpus import PreferenceCorpus
+from pulse_train.data.dataset.preference_example import KtoExample
 from pulse_train.data.store.cache import cache_folder
 from pulse_train.distributed.world import World
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.launch.signals import StopMonitor, StopReason
-from pulse_train.losses.base import SideSums
+from pulse_train.losses.preference import SideSums
 from pulse_train.model.placement import TensorSlice, WeightSource
 from pulse_train.run.directory import writing
 from pulse_train.run.downloads import fetch_model, shared_folders
@@ -98,7 +99,7 @@ def _missing(
 
 def _read(corpus: PreferenceCorpus, number: int, mismatched: bool) -> Example:
     example = corpus.example(number)
-    return example.mismatched if mismatched and example.mismatched else example
+    return example.mismatched if mismatched and isinstance(example, KtoExample) else example
 
 
 class ReferencePass:

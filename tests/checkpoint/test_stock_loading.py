@@ -143,7 +143,7 @@ def as_trained(config):
     sample = load_data(config, source.tokenizer, 128).train[0]
     (batch,) = MicroBatcher(128).arrange(as_examples([sample])).micro_batches
     inputs = replace(ModelInputs.of(batch, model.config.device, None, ""), labels=None)
-    logits = model(None, inputs)
+    logits = model(None, inputs).result
     text_ids = source.tokenizer.default_start + source.tokenizer.encode([TEXT])[0].tolist()
     rows = batch.label_rows.tolist()
     return {"ids": sample.ids.tolist(), "text_ids": text_ids, "rows": rows, "logits": logits}
