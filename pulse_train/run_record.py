@@ -1,4 +1,18 @@
-"""Reading and encoding `run.json`, which says how a run stands and which step it has exported."""
+"""Reading and encoding `run.json`, which says how a run stands and which step it has exported.
+
+Its keys in version 1:
+
+- `id`, and `status`: running, stopped, failed or finished. It stays `running` if all processes
+  are killed. `reason` says why the run ended.
+- `iteration`: the step at which the status was set. For a failed run, its newest checkpoint.
+- `starts`: for each start its step, time, process, kernels, GPU size, package versions, git commit
+  and `hub_commits`.
+- `export`: the `iteration` of `model/`, the checksums of its `files`, the flags that it was
+  written with, `start_was_better` and `lost_best`. `other_exports` has the checksums of what a
+  user's loop has exported to other folders.
+- `tests`: the fingerprints of the test sets that were scored.
+- `config_crc32` and `crc32`: the checksums of `config.yaml` and of this file.
+"""
 
 import json
 import zlib
@@ -41,7 +55,8 @@ def intact_record(run: Path) -> dict[str, Any] | None:
 
 def read_record(run: Path) -> dict[str, Any]:
     """Return the record of `run`, and refuse one that is missing or damaged."""
-    if record := intact_record(run):
+    record = intact_record(run)
+    if record:
         return record
     fault = "damaged" if (run / RECORD).exists() else "missing"
     raise UserError(

@@ -14,9 +14,9 @@ from pulse_train.weights.adapter_folder import CONFIG, NOTE
 
 #: The values that vLLM's `--max-lora-rank` may have.
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-#: In the names of an adapter's tensors, this marks the language model within a model with towers.
-_BESIDE_TOWERS = ".language_model."
-_WHOLE_CLASS = "AutoModelForImageTextToText"
+#: In the names of an adapter's tensors, this marks the language model of a multimodal model.
+_LANGUAGE_MODEL = ".language_model."
+_MULTIMODAL_CLASS = "AutoModelForImageTextToText"
 #: Only transformers 4 has such a module. peft refuses to adapt it, and would otherwise load an
 #: adapter for stacked experts without the experts' factors.
 _SINGLE_EXPERT = "experts.0"
@@ -24,6 +24,8 @@ _SINGLE_EXPERT = "experts.0"
 
 @dataclass
 class AdapterUse:
+    """An adapter's `adapter_config.json` and our note beside it, and what follows from them."""
+
     config: dict[str, Any]
     note: dict[str, Any]
     #: PEFT's names of the adapter's tensors.
@@ -39,8 +41,8 @@ class AdapterUse:
         return bool(self.note.get("rope_settings") or self.note["quantize"])
 
     @property
-    def has_towers(self) -> bool:
-        return any(_BESIDE_TOWERS in name for name in self.names)
+    def is_multimodal(self) -> bool:
+        return any(_LANGUAGE_MODEL in name for name in self.names)
 
     def reason_to_merge(self, dialogues: bool) -> str | None:
         """Why peft's one-line call would not give the trained model, if it would not."""
@@ -55,11 +57,11 @@ class AdapterUse:
     def files(self) -> dict[str, bytes]:
         """The config and the note, such that peft's one-line call is right or fails."""
         config, note = dict(self.config), dict(self.note)
-        if self.has_towers:
+        if self.is_multimodal:
             # For a task, peft may load the language model alone, whose modules have other names.
             config["task_type"] = None
             config["auto_mapping"] = {
-                "base_model_class": _WHOLE_CLASS,
+                "base_model_class": _MULTIMODAL_CLASS,
                 "parent_library": "transformers",
             }
         targets = config.get("target_modules") or []
@@ -84,7 +86,7 @@ class AdapterUse:
                 "from transformers import GenerationConfig\n\n"
                 f"model = AutoPeftModelForCausalLM.from_pretrained(folder)\n{stops}"
             )
-        auto = _WHOLE_CLASS if self.has_towers else "AutoModelForCausalLM"
+        auto = _MULTIMODAL_CLASS if self.is_multimodal else "AutoModelForCausalLM"
         imports, arguments = [auto, "GenerationConfig"], ['note["base"]']
         if self.config.get("revision"):
             arguments.append(f"revision={self.config['revision']!r}")
@@ -123,7 +125,8 @@ class AdapterUse:
                 "pulse-train export FOLDER --merge --output merged\nvllm serve merged\n```\n"
             )
         base = "BASE"
-        if commit := self.config.get("revision"):
+        commit = self.config.get("revision")
+        if commit:
             base = shlex.join([self.config["base_model_name_or_path"], "--revision", commit])
         return (
             f"```sh\nvllm serve {base} --enable-lora --max-lora-rank {rank} \\\n"

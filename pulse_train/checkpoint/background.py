@@ -1,4 +1,4 @@
-"""Writing checkpoints in a thread, while training goes on."""
+"""Asynchronous checkpoints: a thread writes them while training goes on."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ from pulse_train.launch.environment import process_info
 Write = Callable[[Sequence[Piece], World, Event | None], None]
 
 #: The part of a host's free memory that snapshots may take. Later steps may need more than now.
-_SHARE = 0.5
+_SNAPSHOT_SHARE = 0.5
 #: How long a cancelled write has to remove its files. The next start removes what is left.
 _GIVING_UP_S = 5
 
@@ -45,7 +45,7 @@ class BackgroundWriter:
         ranks = self._world.gather((os.uname().nodename, size, free_host_memory()))
         for host, _, free in ranks:
             needed = sum(its_size for its_host, its_size, _ in ranks if its_host == host)
-            if needed > _SHARE * free:
+            if needed > _SNAPSHOT_SHARE * free:
                 self._warn(
                     f"a copy of the state takes {needed / 2**30:.1f} GiB on {host}, which is more "
                     f"than half of its {free / 2**30:.1f} GiB of free memory"
@@ -80,7 +80,9 @@ class BackgroundWriter:
 
     def wait(self) -> None:
         """Return when the checkpoint is on disk, or raise the error that has kept it from that."""
-        if write := self._write:
+        write = self._write
+        if write:
+            # An interrupt during this wait must leave the write for `close` to find.
             write.exception()
             self._write = None
             write.result()
@@ -99,7 +101,8 @@ class BackgroundWriter:
             self._thread.shutdown(wait=False)
         if futures.wait(writes, _GIVING_UP_S).not_done:
             return None
-        if self._snapshot and (snapshot := self._snapshot.result()):
+        snapshot = self._snapshot.result() if self._snapshot else None
+        if snapshot:
             snapshot.release()
         if self._writers:
             self._writers.close()

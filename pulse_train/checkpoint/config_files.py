@@ -27,7 +27,7 @@ from pulse_train.weights.base_check import origin_of
 from pulse_train.weights.model_source import ModelSource
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
-#: These say how images, video and sound are prepared for a model's towers.
+#: These say how images, video and sound are prepared for a multimodal model's encoders.
 _PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -39,14 +39,18 @@ def config_files_of(source: ModelSource, template: Template | None) -> dict[str,
     if template is not None:
         pretrained.chat_template = template.exported
         stops = list(dict.fromkeys([*stops, *template.stop_ids]))
-    generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+    if len(stops) == 1:
+        generation["eos_token_id"] = stops[0]
+    else:
+        generation["eos_token_id"] = stops or None
     if source.rope_settings:
         # Pipelines and trainers cut their inputs to this length.
         pretrained.model_max_length = spec.max_length
     # With this mark, transformers would build the settings from config.json instead.
     generation.pop("_from_model_config", None)
     files = _source_files(source.tokenizer)
-    if spec.has_towers and (folder := source.folders.model):
+    if spec.has_towers and source.folders.model:
+        folder = source.folders.model
         files |= {
             name: (folder.path / name).read_bytes() for name in filter(folder.has, _PROCESSOR)
         }
@@ -79,6 +83,7 @@ def exported_files(
 
 
 def trained_on_dialogues(checkpoint: Checkpoint) -> bool:
+    """Whether the run had a chat template, and data that is not known to be plain text."""
     formats = data_sets(checkpoint).get("train", {}).get("shapes", {}).keys()
     only_text = bool(formats) and formats <= {"text", "pre-encoded"}
     return bool(checkpoint.manifest.identity.template) and not only_text
@@ -97,7 +102,8 @@ def _portable_config(spec: ModelSpec) -> dict[str, Any]:
 def _source_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """The tokenizer's other files, without a SentencePiece model that is out of date."""
     files, backend = dict(tokenizer.files), tokenizer.pretrained.backend_tokenizer
-    if pieces := sentencepiece_pieces(files.get(SENTENCEPIECE, b"")):
+    pieces = sentencepiece_pieces(files.get(SENTENCEPIECE, b""))
+    if pieces:
         added = backend.get_added_tokens_decoder()
         ours = {id: token for token, id in backend.get_vocab().items() if id not in added}
         if not ours.items() <= dict(enumerate(pieces)).items():

@@ -1,10 +1,10 @@
 """From a checkpoint to a Hugging Face folder, holding one tensor at a time."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import mode
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -77,7 +77,8 @@ def export_checkpoint(
         f"{output / adapter_folder.SUBFOLDER}. --adapter-only exports nothing else."
     )
     with TemporaryDirectory(prefix="pulse-train-") as scratch:
-        write_folder(adapter := Path(scratch, "adapter"), files)
+        adapter = Path(scratch, "adapter")
+        write_folder(adapter, files)
         try:
             merged = merged_files(adapter, dtype, base, cache)
         except UserError as error:
@@ -111,14 +112,16 @@ def adapter_names(spec: ModelSpec, names: Collection[str]) -> dict[str, list[str
     """PEFT's names for an adapter's tensors. It wants a tied table once for each of two modules."""
     head = table_modules(spec)[1]
     of_head = f"{head}.base_layer.weight" if f"{head}.lora_A.weight" in names else f"{head}.weight"
-    found = {n: [of_head if n == spec.head_weight else spec.transformers_name(n)] for n in names}
+    found = {}
+    for name in names:
+        found[name] = [of_head if name == spec.head_weight else spec.transformers_name(name)]
     if spec.tied and spec.embedding_weight in found:
         found[spec.embedding_weight].append(of_head)
     return {name: [adapter_folder.PREFIX + key for key in keys] for name, keys in found.items()}
 
 
 def _older_adapter_names(checkpoint: Checkpoint) -> dict[str, list[str]]:
-    """Earlier releases stored no names. In their families, names depend on no size or setting."""
+    """Release 0.1.0 stored no names. In its families, names depend on no size or setting."""
     config = {
         "model_type": checkpoint.manifest.identity.settings["model_type"],
         "tie_word_embeddings": checkpoint.manifest.tied,
@@ -155,7 +158,7 @@ def model_files(
     entries: list[LazyTensor], config_files: Mapping[str, bytes], copies: Sequence[LazyTensor] = ()
 ) -> dict[str, bytes | list[LazyTensor]]:
     """Return the files of a full model: the config files, the shards and their index."""
-    ((usual, _),) = Counter(entry.dtype for entry in entries).most_common(1)
+    usual = mode(entry.dtype for entry in entries)
     config = _with_dtype(json.loads(config_files["config.json"]), usual)
     entries = [*entries, *copies]
     shards: list[list[LazyTensor]] = [[]]
@@ -177,6 +180,8 @@ def model_files(
 def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     """Set the type of the model, and of its language model if that has an entry of its own."""
     keys, name = {"dtype", "torch_dtype"}, str(dtype).removeprefix("torch.")
-    if text := config.get("text_config"):
+    text = config.get("text_config")
+    if text:
         config = config | {"text_config": text | dict.fromkeys(keys & text.keys(), name)}
-    return config | dict.fromkeys(keys & config.keys() or ["dtype"], name)
+    present = keys & config.keys()
+    return config | dict.fromkeys(present or ["dtype"], name)

@@ -88,7 +88,8 @@ def safetensors_chunks(entries: list[LazyTensor]) -> Iterator[Any]:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for entry in entries:
-        span = [offset, offset := offset + entry.size]
+        span = [offset, offset + entry.size]
+        offset += entry.size
         kind = _TYPE_NAMES[entry.dtype]
         header[entry.name] = {"dtype": kind, "shape": entry.shape, "data_offsets": span}
     text = json.dumps(header).encode()

@@ -21,8 +21,8 @@ from pulse_train.errors import TrainingError
 from pulse_train.weights import adapter_folder
 
 _WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-#: Either name would make a loader take the folder for something else than the new export is.
-_DECIDING = (adapter_folder.CONFIG, adapter_folder.SUBFOLDER)
+#: Left over from an earlier export, these would make a loader take a whole model for an adapter.
+_MARKS_OF_AN_ADAPTER = (adapter_folder.CONFIG, adapter_folder.SUBFOLDER)
 
 
 def write_folder(
@@ -53,9 +53,10 @@ def write_folder(
         ) from None
     except NotFinite as error:
         kind = str(error.tensor.dtype).removeprefix("torch.")
+        remedy = "with --export-dtype bf16" if kind == "float16" else "an earlier checkpoint"
         raise TrainingError(
-            f"{output} is not written, because {error.tensor.name} is not finite in {kind}. Export "
-            + ("with --export-dtype bf16." if kind == "float16" else "an earlier checkpoint.")
+            f"{output} is not written, because {error.tensor.name} is not finite in {kind}. "
+            f"Export {remedy}."
         ) from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -100,7 +101,7 @@ def _move_into(folder: Path, output: Path) -> None:
         elif path.name == CARD:
             # The user's own model card is worth more than ours.
             path.replace(target)
-        elif target.exists() or is_weight_file(path.name) or path.name in _DECIDING:
+        elif target.exists() or is_weight_file(path.name) or path.name in _MARKS_OF_AN_ADAPTER:
             keep_as_orig(path, output)
         else:
             path.rename(target)

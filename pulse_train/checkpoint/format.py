@@ -1,6 +1,21 @@
 """The checkpoint format: rectangles of named tensors, in one safetensors file for each rank.
 
-`docs/files.md` describes it. Nothing in it depends on the layout that wrote it.
+Nothing in it depends on the layout that wrote it. A checkpoint is the folder
+`checkpoints/iter_NNNNNNN`. It is written as `iter_NNNNNNN.partial`, synced, and then renamed.
+In version 1 it holds:
+
+- `rank-NNNNN.safetensors`: the fp32 rectangles that one rank held, under the keys
+  `KIND/NAME/R0:R1,C0:C1`. KIND is `weight` or one of the optimizer's tensors, and NAME is the
+  Hugging Face name. Each element is stored once, and each expert's matrix is a tensor of its own.
+  A weight that never trains has no optimizer's tensors.
+- `passed-through.safetensors`: the tensors of the model's files that are outside the language
+  model, such as a vision encoder's, in their own types. An adapter's checkpoint has none.
+- `model-files/`: the config, the tokenizer, the templates and the start of the model card, so that
+  an export needs neither the starting model nor the code of its family.
+- `checkpoint.json`: the manifest (see `manifest.py`), with a CRC-32 for each file and for itself.
+
+No random state or scheduler is stored. Noise is seeded from the run's seed, the step and the
+place, and the learning rate is a function of the step.
 """
 
 import json
@@ -37,7 +52,7 @@ from pulse_train.weights.files import FileWeights
 MANIFEST = "checkpoint.json"
 #: The folder of the files that an exported model has beside its weights.
 CONFIG_FILES = "model-files"
-#: The file of the tensors that are no part of the language model, such as a vision tower's.
+#: The file of the tensors that are no part of the language model, such as a vision encoder's.
 PASSED_THROUGH = "passed-through.safetensors"
 
 #: What a rank saves of a tensor: the kind of state, the rectangle, and its values.

@@ -50,7 +50,8 @@ def newest_held(path: Path, world: World | None = None) -> Iterator[HeldCheckpoi
         return world.broadcast(checkpoints_in(path)) if world else checkpoints_in(path)
 
     for _ in range(_ATTEMPTS):
-        if not (folders := listing()):
+        folders = listing()
+        if not folders:
             break
         with ExitStack() as stack:
             try:

@@ -64,7 +64,9 @@ def _open_verified(folder: Path, world: World | None) -> Checkpoint | DamagedChe
         checkpoint.verify(rank, ranks)
     except (DamagedCheckpoint, UserError) as error:
         fault = error
-    fault = next(filter(None, world.gather(fault) if world else [fault]), None)
+    if world:
+        faults = [each for each in world.gather(fault) if each]
+        fault = faults[0] if faults else None
     if isinstance(fault, UserError):
         raise fault
     return fault or checkpoint

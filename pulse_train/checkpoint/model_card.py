@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -193,9 +193,13 @@ def _run_of(checkpoint: Checkpoint) -> Path | None:
     return parent.parent if parent.name == "checkpoints" else None
 
 
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows)]
-    return f"\n### {title}\n\n{''.join(lines)}" if len(lines) > 2 else ""
+def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A Markdown table under a heading, or nothing if there are no rows."""
+    if not rows:
+        return ""
+    rule = ["---"] * len(header)
+    lines = [f"| {' | '.join(map(str, row))} |\n" for row in (header, rule, *rows)]
+    return f"\n### {title}\n\n{''.join(lines)}"
 
 
 def _number(value: float | None) -> str:

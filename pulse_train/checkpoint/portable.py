@@ -13,6 +13,7 @@ from pulse_train.data.tokenization.tokenizer import EOS_IN_TRAINING, auto_tokeni
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+#: A reply that no template writes by itself, so that it can be found in the rendered text.
 _REPLY = "qz7reply7zq"
 
 
@@ -58,7 +59,9 @@ def with_older_settings(generation: Mapping[str, Any], config: Mapping[str, Any]
 
 def stop_ids_of(generation: Mapping[str, Any]) -> list[int]:
     stops = generation.get("eos_token_id")
-    return stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if stops is None:
+        return []
+    return stops if isinstance(stops, list) else [stops]
 
 
 def with_portable_tokenizer(files: Mapping[str, bytes], dialogues: bool) -> dict[str, bytes]:
@@ -76,7 +79,8 @@ def with_portable_tokenizer(files: Mapping[str, bytes], dialogues: bool) -> dict
     config["add_bos_token"] = loaded.backend_tokenizer.encode("a").ids[:1] == [loaded.bos_token_id]
     if dialogues or EOS_IN_TRAINING in config:
         stops = stop_ids_of(json.loads(files["generation_config.json"]))
-        if (end := _end_of_turn(loaded, stops)) not in (None, config["eos_token"]):
+        end = _end_of_turn(loaded, stops)
+        if end not in (None, config["eos_token"]):
             config |= {"eos_token": end, EOS_IN_TRAINING: {end: config["eos_token"]}}
     # With mistral-common installed, transformers 5 would prefer this file to the trained template.
     files = {name: content for name, content in files.items() if name != "tekken.json"}
@@ -141,6 +145,7 @@ def _older_files(config: dict[str, Any], backend: dict[str, Any]) -> dict[str, b
     names = [*_NAMED_TOKENS, "additional_special_tokens"]
     files = {"special_tokens_map.json": {name: config[name] for name in names if config.get(name)}}
     size = len(backend["model"]["vocab"])
-    if added := {t["content"]: t["id"] for t in backend["added_tokens"] if t["id"] >= size}:
+    added = {each["content"]: each["id"] for each in backend["added_tokens"] if each["id"] >= size}
+    if added:
         files["added_tokens.json"] = added
     return {name: as_json(content) for name, content in files.items()}

@@ -1,8 +1,11 @@
 """The reference model's log-probabilities, which a run keeps in `reference/`.
 
 A file belongs to one reference model and one precision, and an entry to one example's tokens and
-labels. So no value can serve another model, other data or another template. `docs/files.md`
-describes the format.
+labels. So no value can serve another model, other data or another template.
+
+The file is `reference/FINGERPRINT-PRECISION.jsonl`. Each line has a `version`, a `crc32` and
+`values`, which is a list of `[digest of an example, [chosen, rejected]]`. Release 0.2.0 named the
+file `FINGERPRINT.jsonl`, which serves the precision that its run last had.
 """
 
 import json
@@ -18,6 +21,8 @@ VERSION = 1
 
 
 class ReferenceFile:
+    """One such file, to which the reference pass appends a line for each batch."""
+
     def __init__(self, run: Path, name: str) -> None:
         self.path = run / "reference" / f"{name}.jsonl"
 
@@ -42,7 +47,9 @@ class ReferenceFile:
         line = json.dumps({"version": VERSION, "crc32": _crc(values), "values": values})
         with self.path.open("a") as file:
             # The line break comes first, so that it also ends a line that a kill has cut short.
-            file.write("\n" * bool(file.tell()) + line)
+            if file.tell():
+                file.write("\n")
+            file.write(line)
             file.flush()
             os.fsync(file.fileno())
 

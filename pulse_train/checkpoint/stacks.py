@@ -16,8 +16,11 @@ from pulse_train.model.tensors import tensor_specs
 def stacks_of(spec: ModelSpec) -> dict[str, Stack]:
     """The stacks that the family's published files hold, by name."""
     stacks: dict[str, Stack] = {}
-    for tensor in tensor_specs(ModelConfig(spec)).values() if spec.stacks_experts else ():
-        if place := tensor.stacked:
+    if not spec.stacks_experts:
+        return stacks
+    for tensor in tensor_specs(ModelConfig(spec)).values():
+        place = tensor.stacked
+        if place:
             empty = Stack(shape=list(place.shape), transposed=place.transposed, parts=[])
             stacks.setdefault(tensor.module, empty)["parts"].append(tensor.name)
     return stacks
@@ -36,7 +39,8 @@ def stacked(entries: list[LazyTensor], stacks: Mapping[str, Stack]) -> list[Lazy
 
 
 def _experts(stack: Stack, parts: list[LazyTensor]) -> Iterator[Tensor]:
-    each = len(parts) // stack["shape"][0]
-    for first in range(0, len(parts), each):
-        expert = torch.cat([part.whole() for part in parts[first : first + each]])
+    """Yield the stack one expert at a time."""
+    per_expert = len(parts) // stack["shape"][0]
+    for first in range(0, len(parts), per_expert):
+        expert = torch.cat([part.whole() for part in parts[first : first + per_expert]])
         yield expert.T if stack["transposed"] else expert

@@ -149,7 +149,7 @@ class RunDirectory:
 
 
 def finite(line: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, so None stands for it."""
+    """Replace each infinite or undefined number with None, since JSON has no such numbers."""
     return {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()
     }

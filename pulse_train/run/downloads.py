@@ -45,6 +45,7 @@ def fetch_model(source: ModelSource, world: World, fingerprint: bool = False) ->
 def shared_folders(
     options: RunOptions, world: World, earlier: EarlierChoices | None = None
 ) -> Folders:
+    """Find the model's folders once on each host, and refuse hosts that have other commits."""
     folders = once_per_host(world, find_folders, options, earlier)
     first, *others = world.gather(folders.commits)
     for asked, commit in (pair for commits in others for pair in commits.items()):

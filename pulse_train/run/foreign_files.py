@@ -21,6 +21,7 @@ _AFTER_RUN_JSON = "model", "metrics.jsonl", "eval.jsonl", "progress.svg", "deeps
 
 
 def refuse_foreign_files(path: Path, config: TrainConfig) -> None:
+    """Refuse the folder `path` if a file in it has a name of ours, but is the user's."""
     foreign = [name for name, start in _BEGINNINGS.items() if _is_foreign(path / name, start)]
     if checkpoints_in(path):
         # The folder is a run's, so such a file is a damaged one. It is kept beside a new one.

@@ -1,4 +1,4 @@
-"""Locking the run directory, so that only one run at a time writes to it.
+"""Opening the run directory, with a lock so that only one run at a time writes to it.
 
 A shared file system may have no locks, or locks that reach only one host, or may keep the lock of
 a dead host. So a run holds a lease: a file that it touches every second, and that others take over

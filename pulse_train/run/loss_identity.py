@@ -40,12 +40,18 @@ def loss_fingerprint(function: LossFunction) -> str:
 
 
 class _Walk:
+    """Describes a value, and all that it reaches, as pieces of text for the digest."""
+
     def __init__(self) -> None:
         #: The objects that are being described, one within the other. Some refer to themselves.
         self._open: set[int] = set()
 
     def describe(self, value: Any, names: frozenset[str], given: bool = False) -> Iterator[str]:
-        """Of an object, only the attributes in `names` count. The code that uses it has those."""
+        """Yield the pieces that describe `value`.
+
+        Of an object, only the attributes in `names` count: those that the code using it mentions.
+        `given` marks the user's function itself, whose code counts even if it is in a library.
+        """
         if isinstance(value, _PLAIN):
             yield repr(value)
         elif id(value) not in self._open:
@@ -113,8 +119,8 @@ class _Walk:
         # An object's methods name further attributes.
         wanted = set(names | {"__call__", "forward"})
         attributes: dict[str, Any] = {}
-        while missing := wanted - attributes.keys():
-            for name in missing:
+        while wanted - attributes.keys():
+            for name in wanted - attributes.keys():
                 attributes[name] = attribute = _attribute(value, name)
                 wanted |= _names_of(attribute)
         for name, attribute in sorted(attributes.items()):

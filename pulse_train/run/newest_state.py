@@ -108,7 +108,8 @@ def _notes_on_export(run: Path) -> list[str]:
         return [f"The model is the one in {run / 'model'}."]
     finished = record["status"] == "finished"
     best = finished and (step < record["iteration"] or step == best_step(run))
-    notes = [f"The model is that of step {step}{', the best' * best}, in {run / 'model'}."]
+    which = f"step {step}, the best" if best else f"step {step}"
+    notes = [f"The model is that of {which}, in {run / 'model'}."]
     newest = max((step_of(folder) for folder in checkpoints_in(run)), default=0)
     if not finished and newest > step:
         notes.append(
