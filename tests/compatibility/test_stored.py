@@ -38,6 +38,9 @@ def test_checkpoints_export_bit_for_bit(stored, cases):
         recorded = case["contents"]["tokenizer_config.json"]
         if recorded["tokenizer_class"] == "TokenizersBackend":
             recorded["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if "adapter_config.json" in found:
+            # An adapter's card now also says how vLLM serves it.
+            case["contents"].pop("README.md", None)
         assert_keeps(case["contents"], found)
         for name in filter(lambda name: name.endswith(".safetensors"), found):
             assert found[name] == case["contents"][name]
@@ -110,7 +113,7 @@ def test_a_seed_gives_each_step_the_same_samples(stored, cases, name):
 @pytest.mark.parametrize("name", ["tp2 pp2", "defaults"])
 def test_a_new_run_has_the_same_loss_curves(stored, cases, name):
     case = cases["train"][name]
-    if cases["version"] == "0.1.0" and "--lr " not in case["command"]:
+    if "--lr " not in case["command"]:
         # The changelog's upgrade step: the default rate now depends on the method.
         case["command"] += " --lr 2e-5"
     assert_trains_as_recorded(stored, case)

@@ -20,6 +20,9 @@ from tests.compatibility.surface import packed, surface
 
 pytestmark = each_release
 
+#: The changelog has the upgrade step for each of these options.
+REMOVED = {"compatible_with"}
+
 
 @pytest.fixture(scope="module")
 def now(tmp_path_factory):
@@ -34,6 +37,8 @@ def then(release):
 
 def broken_options(old, new):
     for name, option in old.items():
+        if name in REMOVED:
+            continue
         if name == "lr":
             # The changelog has this change: the default rate now depends on the method.
             option = option | {"default": None}
@@ -142,7 +147,8 @@ def test_every_flag_parses_with_dashes_and_with_underscores(then):
         words = command.split()
         for name, option in options.items():
             value = [] if option["type"] == "bool" else ["1"]
-            for spelling in [] if option.get("positional") else spellings(name, option):
+            no_flag = option.get("positional") or name in REMOVED
+            for spelling in [] if no_flag else spellings(name, option):
                 words += [f"--{spelling}", *value, f"--{spelling.replace('_', '-')}", *value]
         # The first unknown flag is reported, and nothing runs.
         with pytest.raises(UserError, match="Unknown flag --the-last-one"):
@@ -152,6 +158,8 @@ def test_every_flag_parses_with_dashes_and_with_underscores(then):
 def test_every_config_key_is_read(then, tmp_path):
     file = tmp_path / "config.yaml"
     for command, options in then["commands"].items():
+        if command == "convert-config":
+            continue  # It takes no config of its own.
         keys = {name: spellings(name, option) for name, option in options.items()}
         # A file sets an option once, so the nth file has each option's nth spelling.
         for nth in range(max(map(len, keys.values()))):
@@ -170,6 +178,8 @@ def test_a_megatron_script_finds_the_same_arguments_groups_and_tokenizer(then, n
     # Without --lr, a script now gets the usual rate for full tuning: 0.04 over the width, 16.
     then["script"]["args"]["lr"] = 3e-3
     then["script"]["args"]["overlong"] = "auto"
+    for name in REMOVED:
+        then["script"]["args"].pop(name, None)
     assert_keeps(then["script"], now["script"])
 
 
