@@ -4,7 +4,8 @@ import pytest
 
 #: What `pytest -m quick` runs: folders, files or single tests. Keep it under 3 minutes on 2 cores.
 QUICK = (
-    "tests/compatibility/",
+    "tests/compatibility/test_surface.py",
+    "tests/compatibility/test_runs.py",
     "tests/config/",
     "tests/data/",
     "tests/engine/test_devices.py",

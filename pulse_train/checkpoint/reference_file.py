@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pulse_train.errors import UserError
-from pulse_train.losses.base import SideSums
+from pulse_train.losses.preference import SideSums
 
 VERSION = 1
 

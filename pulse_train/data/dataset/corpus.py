@@ -40,9 +40,7 @@ class Corpus:
         limit: int,
         overlong: str,
         dropout: BpeDropout | None = None,
-        megatron_blends: bool = True,
     ) -> None:
-        """With `megatron_blends`, weights over `.bin` files alone are shares of the tokens."""
         self.selections = list(selections)
         self.source_names = [selection.source.name for selection in selections]
         #: The sources' weights, which sum to 1, or None to draw every sample once.
@@ -52,8 +50,8 @@ class Corpus:
             self.weights = [Fraction(weight) / sum(weights) for weight in weights]
         files = [part.file for selection in selections for part in selection.parts]
         indexed = all(file.endswith((".bin", ".idx")) for file in files)
-        #: What the weights are shares of.
-        self.weighed_by = "tokens" if megatron_blends and indexed else "samples"
+        #: What the weights are shares of. Over `.bin` files alone, they mean what Megatron's do.
+        self.weighed_by = "tokens" if indexed else "samples"
         self._dropout = dropout
         self._open: dict[TokenStore, None] = {}
         self.stores: list[StorePieces] = []
@@ -113,11 +111,19 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         """A digest that changes with any sample, with their order, and with the mixture."""
+        return self._digest(by_tokens=self.shares != self.weights)
+
+    @cached_property
+    def fingerprint_by_samples(self) -> str:
+        """The fingerprint if the weights were shares of the samples, as in release 0.1.0's runs."""
+        return self.fingerprint if self.shares == self.weights else self._digest(by_tokens=False)
+
+    def _digest(self, by_tokens: bool) -> str:
         dropout = self._dropout and self._dropout.probability
         ranges = "head_start", "head_stop", "start", "stop"
         digest = hashlib.sha256(repr((self.bounds, self.weights, dropout)).encode())
-        if self.shares != self.weights:
-            digest.update(self.weighed_by.encode())
+        if by_tokens:
+            digest.update(b"tokens")
         for column in (self.digests, *(self._table[name] for name in ranges)):
             digest.update(column.tobytes())
         if self._table["bos"].any():
