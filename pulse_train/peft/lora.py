@@ -1,4 +1,7 @@
-"""Choosing the modules that get a LoRA adapter and those that train in full, as PEFT does."""
+"""Chooses the modules that get a LoRA adapter and those that train in full, as PEFT does.
+
+It also writes the PEFT config under which PEFT picks the same modules when it loads the export.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,8 +17,9 @@ from pulse_train.model.tensors import TensorSpec, tensor_specs
 
 #: As `--modules-to-save`, this says on purpose that no module trains in full.
 NOTHING = "none"
-_BLOCKS_WITHOUT_TOWERS = "model.layers"
-_EITHER = {ParameterRole.LM_HEAD, ParameterRole.ROUTER}
+#: The blocks' name in a multimodal model's text-only class, which has no vision encoder.
+_TEXT_ONLY_BLOCKS = "model.layers"
+_ADAPTED_OR_IN_FULL = {ParameterRole.LM_HEAD, ParameterRole.ROUTER}
 _ONLY_IN_FULL = {ParameterRole.EMBEDDING, ParameterRole.LAYER_EMBEDDING, ParameterRole.NORM}
 
 
@@ -32,9 +36,9 @@ class LoraTargets:
         }
         modules.setdefault(self.head, modules[self.embedding]._replace(role=ParameterRole.LM_HEAD))
         #: These can get an adapter.
-        self.linear = _with_roles(modules, {ParameterRole.LINEAR, *_EITHER})
+        self.linear = _with_roles(modules, {ParameterRole.LINEAR, *_ADAPTED_OR_IN_FULL})
         #: These can train in full beside an adapter.
-        self.full = _with_roles(modules, _ONLY_IN_FULL | _EITHER)
+        self.full = _with_roles(modules, _ONLY_IN_FULL | _ADAPTED_OR_IN_FULL)
         self._spec = spec
         stacked = [tensor for tensor in tensors.values() if tensor.stacked]
         #: To PEFT, each of these words may mean a stack of experts.
@@ -45,35 +49,38 @@ class LoraTargets:
 
     def peft_keys(self, targets: Iterable[str], to_save: Iterable[str]) -> dict[str, Any]:
         """The keys of a config under which PEFT picks the modules that these names pick here."""
-        towers, as_modules, as_parameters = self._spec.has_towers, [], []
+        multimodal = self._spec.has_towers
+        as_modules, as_parameters = [], []
         for target in targets:
             for module in filter(partial(_matches, target), self.linear):
-                tensor, longer = self.linear[module], max(target, _in_block(module), key=len)
+                tensor = self.linear[module]
                 # PEFT adapts the weight of a router or of a stack as a parameter, not as a module.
-                # `exclude_modules` does not apply to those, so only the full name keeps PEFT from a
-                # tower's, and from the language model alone, where it would find no saved factor.
-                parameter = module if towers else target
+                # `exclude_modules` does not apply to those. Only the full name keeps PEFT out of a
+                # vision encoder, and out of the text-only class, where it would find no factors.
+                parameter = module if multimodal else target
                 if tensor.stacked:
                     as_parameters.append(parameter)
                 elif tensor.role is ParameterRole.ROUTER:
                     as_parameters.append(f"{parameter}.weight")
+                elif target in self._of_stacks:
+                    as_modules.append(max(target, _in_block(module), key=len))
                 else:
-                    as_modules.append(longer if target in self._of_stacks else target)
-        if towers:
+                    as_modules.append(target)
+        if multimodal:
             to_save = _matching(list(to_save), self.full, "--modules-to-save")
         keys: dict[str, Any] = {
             "target_modules": list(dict.fromkeys(as_modules)),
             "target_parameters": list(dict.fromkeys(as_parameters)) or None,
             "modules_to_save": sorted(set(to_save)) or None,
         }
-        if towers and as_modules:
+        if multimodal and as_modules:
             inside = self._spec.transformers_name(self._spec.prefix)
             allowed = [re.escape(inside), f"{re.escape(self.head)}$"]
             if any(_matches(target, self.head) for target in as_modules):
-                # On the language model alone, PEFT would adapt the head and lose the rest. It
+                # In the text-only class, PEFT would adapt the head and lose the rest. It
                 # refuses this target instead, which only that class has.
-                keys["target_modules"].append(_BLOCKS_WITHOUT_TOWERS)
-                allowed.append(f"{re.escape(_BLOCKS_WITHOUT_TOWERS)}$")
+                keys["target_modules"].append(_TEXT_ONLY_BLOCKS)
+                allowed.append(f"{re.escape(_TEXT_ONLY_BLOCKS)}$")
             keys["exclude_modules"] = f"(?!{'|'.join(allowed)}).*"
         return keys
 
@@ -105,6 +112,7 @@ def table_modules(spec: ModelSpec) -> list[str]:
 
 
 def new_lora(options: LoraOptions, spec: ModelSpec) -> LoraConfig:
+    """The adapter that the flags ask for. By default, it is on every linear layer of the blocks."""
     assert options.lora_rank is not None
     modules = LoraTargets(spec)
     to_save = [name for name in _words(options.modules_to_save) if name != NOTHING]
@@ -113,14 +121,16 @@ def new_lora(options: LoraOptions, spec: ModelSpec) -> LoraConfig:
         usual = _leaves(_with_roles(modules.linear, {ParameterRole.LINEAR}))
         targets = [*usual, *(target for target in targets if target != "all-linear")]
     targets = _without_aliases(targets, spec.lora_aliases, modules.linear)
-    if embedding := next((name for name in targets if _matches(name, modules.embedding)), None):
+    embedding = next((name for name in targets if _matches(name, modules.embedding)), None)
+    if embedding:
         raise UserError(
             f"--lora-target-modules: pulse-train does not implement LoRA on {embedding}. "
             f"Train it in full, with --modules-to-save {embedding}."
         )
     adapted = _matching(targets, modules.linear, "--lora-target-modules")
     saved = _matching(to_save, modules.full, "--modules-to-save")
-    if both := adapted & saved:
+    both = adapted & saved
+    if both:
         raise UserError(f"{min(both)} is in both --lora-target-modules and --modules-to-save.")
     tables = {modules.embedding, modules.head}
     if spec.tied and saved & tables and modules.head not in adapted:
@@ -141,7 +151,10 @@ def new_lora(options: LoraOptions, spec: ModelSpec) -> LoraConfig:
 def _without_aliases(
     targets: list[str], aliases: Mapping[str, str], modules: Collection[str]
 ) -> list[str]:
-    """An alias that is also the name of a dense layer means both that and the experts."""
+    """Replace the aliases of expert weights with PEFT's names for them.
+
+    An alias that is also the name of a dense layer means both that layer and the experts.
+    """
     leaves = _leaves(modules)
     aliases = {alias: module for alias, module in aliases.items() if module in leaves}
     for module in set(aliases.values()):
@@ -165,6 +178,7 @@ def _words(entries: Iterable[str]) -> list[str]:
 
 
 def _leaves(modules: Iterable[str]) -> list[str]:
+    """The distinct last parts of the modules' names, such as `q_proj`."""
     return list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
 
 
@@ -178,9 +192,11 @@ def _matches(target: str, module: str) -> bool:
 
 
 def _matching(targets: Sequence[str], modules: Iterable[str], flag: str) -> frozenset[str]:
+    """The modules that `targets` pick. A target that picks none is refused."""
     found: set[str] = set()
     for target in targets:
-        if not (matches := {module for module in modules if _matches(target, module)}):
+        matches = {module for module in modules if _matches(target, module)}
+        if not matches:
             valid = _leaves(modules)
             raise UserError(
                 f"{flag}: {target} is not among this model's {', '.join(valid)}."

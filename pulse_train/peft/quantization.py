@@ -41,6 +41,8 @@ def _levels() -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Quantization:
+    """A way to store frozen weights: `nf4` or `int8`. With `double`, nf4's scales are 8-bit too."""
+
     kind: str
     double: bool = True
 
@@ -50,14 +52,15 @@ class Quantization:
     def sizes(self, part: TensorSlice) -> list[int]:
         """The bytes of the three sections that a `QuantizedRows` describes."""
         count = math.prod(map(len, part.box))
-        blocks, all_blocks = -(-count // BLOCK), -(-math.prod(part.shape) // BLOCK)
+        blocks = math.ceil(count / BLOCK)
+        all_blocks = math.ceil(math.prod(part.shape) / BLOCK)
         if self.kind == "int8":
             sizes = [4 * len(part.box[0]), 0, count]
         elif self.double:
-            sizes = [4 * (1 + -(-all_blocks // GROUP)), blocks, blocks * BLOCK // 2]
+            sizes = [4 * (1 + math.ceil(all_blocks / GROUP)), blocks, blocks * BLOCK // 2]
         else:
             sizes = [4 * blocks, 0, blocks * BLOCK // 2]
-        return [size + -size % ALIGNMENT for size in sizes]
+        return [math.ceil(size / ALIGNMENT) * ALIGNMENT for size in sizes]
 
     def layout(self, parts: Sequence[TensorSlice]) -> QuantizedLayout:
         """Say where the codes and scales of `parts` lie, when their bytes follow each other."""
@@ -93,9 +96,12 @@ class Quantization:
     def _check(self, part: TensorSlice) -> None:
         """Refuse a part that begins or ends within a block."""
         (rows, columns), (height, width) = part.box, part.shape
-        edges = [rows.start * width, rows.stop * width * (rows.stop < height)]
         if len(columns) < width:
             edges = [width, columns.start, columns.stop]
+        elif rows.stop < height:
+            edges = [rows.start * width, rows.stop * width]
+        else:
+            edges = [rows.start * width]  # The weight's last block may be short.
         if self.kind == "nf4" and any(edge % BLOCK for edge in edges):
             raise UserError(
                 f"--quantize nf4: this --tensor-model-parallel-size cuts {part.name} within a "
@@ -134,7 +140,7 @@ def _cut(flat: Tensor, part: TensorSlice, each: int) -> Tensor:
     """Take the entries for `part` from `flat`, which has one entry for every `each` weights."""
     (rows, columns), (height, width) = part.box, part.shape
     if len(columns) == width:
-        return flat[rows.start * width // each : -(-rows.stop * width // each)]
+        return flat[rows.start * width // each : math.ceil(rows.stop * width / each)]
     return flat.view(height, -1)[:, columns.start // each : columns.stop // each].flatten()
 
 

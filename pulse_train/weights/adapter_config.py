@@ -26,8 +26,12 @@ MERGE_FIRST = "Merge the adapter with PEFT's merge_and_unload, and give the resu
 def check_keys(config: dict[str, Any], file: Path) -> None:
     """Refuse what we do not implement. That includes every key that PEFT adds later and sets."""
     for key, value in ({"peft_type": None} | config).items():
-        off = not value or value == "none"
-        if not (value in _VALUES[key] if key in _VALUES else key in _UNDERSTOOD or off):
+        if key in _VALUES:
+            is_supported = value in _VALUES[key]
+        else:
+            is_off = not value or value == "none"
+            is_supported = key in _UNDERSTOOD or is_off
+        if not is_supported:
             raise UserError(
                 f"{file}: pulse-train does not implement {key} = {value!r:.200}. {MERGE_FIRST}"
             )
@@ -44,9 +48,9 @@ def check_keys(config: dict[str, Any], file: Path) -> None:
 def key_that_leaves_out(config: dict[str, Any], module: str) -> str | None:
     """The key because of which PEFT would give this linear layer no adapter, if there is one."""
     targets, layers = config.get("target_modules"), config.get("layers_to_transform")
-    if _names(config.get("exclude_modules"), module):
+    if _matches(config.get("exclude_modules"), module):
         return "exclude_modules"
-    if targets and targets != "all-linear" and not _names(targets, module):
+    if targets and targets != "all-linear" and not _matches(targets, module):
         return "target_modules"
     # PEFT looks at the layers only for a list of targets, and not for a module's full name.
     if isinstance(targets, list) and module not in targets and layers not in (None, []):
@@ -56,8 +60,8 @@ def key_that_leaves_out(config: dict[str, Any], module: str) -> str | None:
     return None
 
 
-def _names(patterns: str | list[str] | None, module: str) -> bool:
-    """To PEFT, a string is a regular expression, and a list holds the endings of names."""
+def _matches(patterns: str | list[str] | None, module: str) -> bool:
+    """Whether `patterns` pick `module` in PEFT: as a regular expression, or a list of endings."""
     if isinstance(patterns, str):
         try:
             return bool(re.fullmatch(patterns, module))

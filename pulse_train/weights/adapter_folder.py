@@ -1,4 +1,8 @@
-"""Reading a PEFT LoRA adapter."""
+"""Reads a PEFT LoRA adapter: its config, its tensors, and our note about its base.
+
+The tensors decide which modules are adapted. The config is only checked against them, since its
+patterns may be written for another class of the same model.
+"""
 
 import math
 import re
@@ -21,7 +25,7 @@ from pulse_train.model.tensors import tensor_specs
 from pulse_train.peft.lora import LoraTargets, new_lora, table_modules
 from pulse_train.weights.adapter_config import MERGE_FIRST, check_keys, key_that_leaves_out
 from pulse_train.weights.files import FileWeights
-from pulse_train.weights.names import published_names
+from pulse_train.weights.pretrained import published_names
 
 CONFIG = "adapter_config.json"
 #: Our own note in an adapter's folder: the base's fingerprint, quantization and rope settings.
@@ -37,6 +41,8 @@ _WRAPPER = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.weight$)"
 
 @dataclass
 class AdapterFolder:
+    """A LoRA adapter on disk. `config` is PEFT's, and `note` is ours."""
+
     folder: ModelFolder
     config: dict[str, Any]
     note: dict[str, Any]
@@ -46,23 +52,28 @@ class AdapterFolder:
     _saved_as: dict[str, str] = field(default_factory=dict)
 
     def adopt_names(self, spec: ModelSpec) -> None:
-        """Name the tensors as in the model's whole class, and drop idle adapters on its towers."""
+        """Name the tensors as in the model's full class. Drop idle adapters on a vision encoder."""
         held = self.weights.tensors
         names = published_names(held, spec, tensor_specs(ModelConfig(spec)))
-        for key in sorted(held.keys() - names.keys()) if spec.has_towers else ():
-            stored = held.pop(key)
-            # Training on text leaves a tower's second factors at zero, where they change nothing.
-            if ".lora_A." not in key and (
-                ".lora_B." not in key or self.weights.read_whole(stored).any()
-            ):
-                raise UserError(
-                    f"{self.folder.path} changes {key}, and pulse-train adapts only the language "
-                    f"model. {MERGE_FIRST}"
-                )
-        for key, name in names.items():
-            if (name := spec.transformers_name(name)) != key and name not in held:
+        if spec.has_towers:
+            for key in sorted(held.keys() - names.keys()):
+                self._drop_if_idle(key)
+        for key, published in names.items():
+            name = spec.transformers_name(published)
+            if name != key and name not in held:
                 held[name] = held.pop(key)
                 self._saved_as[_module_of(name)] = _module_of(key)
+
+    def _drop_if_idle(self, key: str) -> None:
+        """Drop a tensor outside the language model, or refuse the adapter if it has an effect."""
+        stored = self.weights.tensors.pop(key)
+        # Training on text leaves an encoder's B factors at zero, so its A factors change nothing.
+        is_zero_b = ".lora_B." in key and not self.weights.read_whole(stored).any()
+        if not (".lora_A." in key or is_zero_b):
+            raise UserError(
+                f"{self.folder.path} changes {key}, and pulse-train adapts only the language "
+                f"model. {MERGE_FIRST}"
+            )
 
     def lora(self, spec: ModelSpec, options: LoraOptions, dropout: float | None) -> LoraConfig:
         """Find the adapted modules from the tensors. Flags may repeat them, but not change them.
@@ -106,7 +117,7 @@ class AdapterFolder:
         dropout = given.get("lora_dropout", dropout)
         config = self.config
         if spec.has_towers or self._saved_as:
-            # The config may choose modules by other names than the export has, or in a tower.
+            # The config may choose modules by other names than the export has, or in an encoder.
             unset = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
             to_save = filter(self._saves, saved)
             config = config | unset | modules.peft_keys(modules.short_names(found), to_save)
@@ -120,7 +131,8 @@ class AdapterFolder:
     def unties(self, spec: ModelSpec) -> bool:
         """Whether this adapter gives a tied embedding and head different values."""
         trains = list(map(self._saves, table_modules(spec)))
-        if (equal := self._tables_are_equal(spec)) is False:
+        equal = self._tables_are_equal(spec)
+        if equal is False:
             return True
         return not self._keeps_tied(spec) and any(trains) and not (equal and all(trains))
 
@@ -143,13 +155,14 @@ class AdapterFolder:
         return tuple(self.config.get("modules_to_save") or ())
 
     def _saves(self, module: str) -> bool:
+        """Whether `modules_to_save` names `module`, which then trains in full."""
         return self._saved_as.get(module, module).endswith(self._to_save)
 
     def _keeps_tied(self, spec: ModelSpec) -> bool:
         return spec.tied and bool(self.config.get("ensure_weight_tying"))
 
     def _tables_are_equal(self, spec: ModelSpec) -> bool | None:
-        """Returns None unless the adapter holds both the embedding and the head."""
+        """Whether its embedding equals its head. None unless the adapter holds both."""
         held, names = self.weights.tensors, [f"{table}.weight" for table in table_modules(spec)]
         if not held.keys() >= set(names):
             return None
@@ -161,10 +174,10 @@ class AdapterFolder:
         file = self.folder.path / CONFIG
         for module in found:
             tensor = modules.linear[module]
-            plain = not tensor.stacked and tensor.role is not ParameterRole.ROUTER
-            if plain and (
-                key := key_that_leaves_out(self.config, self._saved_as.get(module, module))
-            ):
+            if tensor.stacked or tensor.role is ParameterRole.ROUTER:
+                continue
+            key = key_that_leaves_out(self.config, self._saved_as.get(module, module))
+            if key:
                 raise UserError(
                     f"{file}: {key} leaves out {module}, but the adapter has weights for it. "
                     "Restore the config that the adapter was saved with."
@@ -206,7 +219,9 @@ def base_of(adapter: ModelFolder) -> tuple[str | None, str | None]:
     for key, value in (("base_model_name_or_path", base), ("revision", revision)):
         if not isinstance(value, str | None):
             raise UserError(f"{adapter.path / CONFIG}: {key} must be a string, not {value!r}.")
-    return base, None if base and Path(base).expanduser().is_dir() else revision
+    if base and Path(base).expanduser().is_dir():
+        return base, None
+    return base, revision
 
 
 def read_adapter(source: ModelFolder) -> AdapterFolder:
@@ -224,7 +239,8 @@ def read_adapter(source: ModelFolder) -> AdapterFolder:
         for key, stored in weights.tensors.items()
         if ".original_module." not in key
     }
-    if key := next((key for key in weights.tensors if ".lora_embedding_" in key), None):
+    key = next((key for key in weights.tensors if ".lora_embedding_" in key), None)
+    if key:
         raise UserError(
             f"{folder / CONFIG}: pulse-train does not implement LoRA on an embedding, which "
             f"target_modules asks for ({key.partition('.lora_')[0]}). {MERGE_FIRST}"

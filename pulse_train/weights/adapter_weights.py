@@ -51,11 +51,16 @@ class MergedWeights:
         return weight[slices(part.box)]
 
     def _with_adapter(self, weight: Tensor, tensor: TensorSpec) -> Tensor:
-        lora, stem = self._config.lora, self._config.adapter_of(tensor.module)
+        """`weight + scale * B @ A`, in fp32, if the tensor's module has an adapter."""
+        lora = self._config.lora
+        stem = self._config.adapter_of(tensor.module)
         if lora is None or stem is None:
             return weight
-        a, b = (self._tensors[f"{stem}.lora_{factor}.weight"].whole for factor in "AB")
-        (experts, *_), expert, first, _ = tensor.stacked or PlaceInStack((1,), 0, 0)
+        a = self._tensors[f"{stem}.lora_A.weight"].whole
+        b = self._tensors[f"{stem}.lora_B.weight"].whole
+        # A dense weight counts as a stack of one expert.
+        stack_shape, expert, first, _ = tensor.stacked or PlaceInStack((1,), 0, 0)
+        experts = stack_shape[0]
         # PEFT joins the experts' first factors row after row, and interleaves their second ones.
         a = a._replace(box=(range(expert * lora.rank, (expert + 1) * lora.rank), a.box[1]))
         b = b._replace(box=(range(first, first + len(weight)), b.box[1]))

@@ -20,7 +20,8 @@ def origin_of(base: ModelFolder) -> dict[str, Any]:
 def another_base(adapter: AdapterFolder, given: ModelFolder) -> UserError:
     """The refusal of the base `given`, with the place where the right one may be."""
     name, revision = base_of(adapter.folder)
-    run, step = _run_of(Path(name)) if name else None, adapter.note.get("base_step")
+    run = _run_of(Path(name)) if name else None
+    step = adapter.note.get("base_step")
     if name is None:
         hint = "The adapter does not name its base."
     elif run and Path(name).resolve() == given.path.resolve():
@@ -40,5 +41,6 @@ def another_base(adapter: AdapterFolder, given: ModelFolder) -> UserError:
 
 
 def _run_of(model: Path) -> Path | None:
+    """The run directory whose `model/` this is, if it is one."""
     model = model.resolve()
     return model.parent if model.name == "model" and is_run(model.parent) else None

@@ -25,11 +25,15 @@ _DAMAGE = (SafetensorError, OSError, RuntimeError, ValueError, EOFError, LookupE
 
 
 class Encoding(Protocol):
+    """How a tensor is stored if the file holds codes and scales in place of its values."""
+
     def read(self, files: "FileWeights", box: Box) -> Tensor:
         """Compute a rectangle of a tensor from the codes and scales that stand for it."""
 
 
 class StoredTensor(NamedTuple):
+    """Where a tensor is in the files, and its shape and type. It holds no values."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
@@ -81,7 +85,8 @@ class FileWeights:
         return self.read_box(stored, whole(stored.shape))
 
     def read_box(self, stored: StoredTensor, box: Box) -> Tensor:
-        if place := stored.within:
+        place = stored.within
+        if place:
             values = self.read_box(stored._replace(within=None), place.box_in_stack(box))[0]
             return values.T.contiguous() if place.transposed else values
         if stored.encoding:
@@ -98,18 +103,20 @@ class FileWeights:
 
     def check(self, wanted: Mapping[str, tuple[int, ...]], place: str) -> None:
         """Refuse the files unless they hold exactly the tensors with these names and shapes."""
-        if missing := [name for name in wanted if name not in self.tensors]:
-            raise UserError(f"{place} lacks {_some(missing)}, which its config calls for.")
-        if extra := sorted(self.tensors.keys() - wanted.keys()):
-            raise UserError(f"{place} holds {_some(extra)}, for which its config has no use.")
+        missing = [name for name in wanted if name not in self.tensors]
+        if missing:
+            raise UserError(f"{place} lacks {_first_few(missing)}, which its config calls for.")
+        extra = sorted(self.tensors.keys() - wanted.keys())
+        if extra:
+            raise UserError(f"{place} holds {_first_few(extra)}, for which its config has no use.")
         for name, shape in wanted.items():
             self.tensors[name].check(shape)
 
     def _contents(self, file: Path) -> Iterable[StoredTensor]:
         if file.suffix != ".safetensors":
-            known = {dtype: dtype for dtype in TYPES.values()}
+            known = set(TYPES.values())
             return [
-                StoredTensor(file, key, tuple(t.shape), known.get(t.dtype))
+                StoredTensor(file, key, tuple(t.shape), t.dtype if t.dtype in known else None)
                 for key, t in self._unpickle(file).items()
                 if isinstance(t, Tensor)
             ]
@@ -134,5 +141,5 @@ class FileWeights:
         return tensors
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -12,14 +12,14 @@ from pulse_train.model.tensors import tensor_specs
 
 
 class InitialWeights:
-    """Each tensor is drawn in full from a seed of its own, so every layout gets the same values."""
+    """Random initial weights. Each tensor is drawn whole from its own seed, so layouts agree."""
 
     def __init__(self, config: ModelConfig, seed: int) -> None:
         self.tensors, self._seed = tensor_specs(config), seed
 
     def read(self, part: TensorSlice) -> Tensor:
         if self.tensors[part.name].role is ParameterRole.LORA_B:
-            # That of a stack of experts is large, and is read in many parts.
+            # Build only the slice: the B factor of a stack of experts is large.
             return torch.zeros(tuple(map(len, part.box)))
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {part.name}".encode()))
         return self.tensors[part.name].init(torch.empty(part.shape), generator)[slices(part.box)]

@@ -1,4 +1,10 @@
-"""The model that a run starts from: its spec, its tokenizer, its adapter and its weights."""
+"""The model that a run starts from: its spec, its tokenizer, its adapter and its weights.
+
+`resolve_model` reads the config of the base model, and applies in turn the RoPE flags, another
+tokenizer's vocabulary, a LoRA adapter and quantization. The weights follow the same way:
+`ModelSource.weights` wraps the base's files in one reader for the new vocabulary and one for the
+adapter. Nothing is loaded until a rank reads its own slices.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,14 +36,14 @@ from pulse_train.peft.quantization import Quantization
 from pulse_train.weights.adapter_folder import NOTE, AdapterFolder, read_adapter
 from pulse_train.weights.adapter_weights import AdapterWeights, MergedWeights
 from pulse_train.weights.base_check import another_base
-from pulse_train.weights.expanded import check_scheme
 from pulse_train.weights.files import FileWeights
 from pulse_train.weights.fingerprint import corner_fingerprint, fingerprint
 from pulse_train.weights.folders import Folders, find_folders
+from pulse_train.weights.fp8_mxfp4 import check_scheme
 from pulse_train.weights.initial import InitialWeights
 from pulse_train.weights.megatron_checkpoint import checkpoint_to_load
 from pulse_train.weights.megatron_shape import check_shape, reshaped, spec_from_flags
-from pulse_train.weights.pretrained import fetch_weights, open_model
+from pulse_train.weights.pretrained import fetch_weights, open_weights
 from pulse_train.weights.vocabulary import RemappedWeights, VocabularyChange
 
 _GENERATION = "generation_config.json"
@@ -45,7 +51,7 @@ _GENERATION = "generation_config.json"
 
 @dataclass
 class ModelSource:
-    """Built from the small files alone. The weights are downloaded when they are first read."""
+    """A model, resolved from its small files. Its weights are downloaded when first read."""
 
     options: RunOptions
     tokenizer: Tokenizer
@@ -77,16 +83,17 @@ class ModelSource:
 
     @cached_property
     def files(self) -> FileWeights | None:
+        """The base's weight files, or None for random weights."""
         if self.folder is None:
             return None
-        files = open_model(self.folder, self.base)
+        files = open_weights(self.folder, self.base)
         if self.base.tied and not self.spec.tied:
             files.tensors[self.spec.head_weight] = files.tensors[self.spec.embedding_weight]
         return files
 
     @cached_property
     def weights(self) -> WeightSource:
-        """Every command reads through this, so none can put an adapter on another base."""
+        """The reader of all weights. It refuses an adapter that was trained on another base."""
         self._check_base()
         initial = InitialWeights(self.model_config(), self.options.seed)
         source: WeightSource = self.checkpoint_weights or self.files or initial
@@ -99,6 +106,7 @@ class ModelSource:
 
     @property
     def merged(self) -> WeightSource:
+        """The same weights, with the adapter merged into the base."""
         return MergedWeights(self.weights, self.model_config(), self.quantization)
 
     def fingerprint(self) -> str:
@@ -143,80 +151,121 @@ def resolve_model(options: RunOptions, folders: Folders | None = None) -> ModelS
     adapter = read_adapter(folders.adapter) if folders.adapter else None
     source = _base_model(options, folders, adapter)
     source.folders = folders
-    if megatron := checkpoint_to_load(options):
+    megatron = checkpoint_to_load(options)
+    if megatron:
         # Its weights take the place of the folder's, which are then never read or downloaded.
         stored = source.base if source.vocabulary_change else source.spec
-        source.folder, source.files = None, megatron.weights(stored, bool(source.rope_settings))
+        source.files = megatron.weights(stored, bool(source.rope_settings))
+        source.folder = None
     _add_adapter(source, adapter, options if isinstance(options, LoraOptions) else LoraOptions())
-    note = adapter.note if adapter else {}
     if adapter and adapter.folder.has(_GENERATION):
         source.generation = adapter.folder.optional_json(_GENERATION)
-    if (kind := options.quantize or note.get("quantize") or "none") != "none":
-        double = options.double_quant
-        source.quantization = Quantization(
-            kind, note.get("double_quant", True) if double is None else double
-        )
+    source.quantization = _quantization(options, adapter.note if adapter else {})
     return source
+
+
+def _quantization(options: RunOptions, note: dict[str, Any]) -> Quantization | None:
+    """The quantization that the flags ask for, or else the one in the adapter's `note`."""
+    kind = options.quantize or note.get("quantize") or "none"
+    if kind == "none":
+        return None
+    double = options.double_quant
+    if double is None:
+        double = note.get("double_quant", True)
+    return Quantization(kind, double)
 
 
 def _base_model(
     options: RunOptions, folders: Folders, adapter: AdapterFolder | None
 ) -> ModelSource:
-    of_adapter = adapter.folder if adapter and has_tokenizer(adapter.folder) else None
-    folder, other_tokenizer = folders.model, folders.tokenizer or of_adapter
+    """The model with its tokenizer and its vocabulary, before LoRA and quantization."""
+    adapter_tokenizer = adapter.folder if adapter and has_tokenizer(adapter.folder) else None
+    other_tokenizer = folders.tokenizer or adapter_tokenizer
+    folder = folders.model
     if folder is None:
+        # Without --model, the flags give the shape.
         assert other_tokenizer is not None
         tokenizer = read_tokenizer(other_tokenizer)
         spec = spec_from_flags(options, tokenizer, options.seq_length or DEFAULT_SEQ_LENGTH)
         spec, rope = _with_rope(spec, options, folders, adapter)
-        return ModelSource(options, tokenizer, None, spec, spec, rope_settings=rope)
-    base, name = read_spec(folder), folder.name
+        return ModelSource(options, tokenizer, None, base=spec, spec=spec, rope_settings=rope)
+
+    base = read_spec(folder)
     if options.from_scratch:
         base = reshaped(options, base)
     base, rope = _with_rope(base, options, folders, adapter)
     if not options.from_scratch:
-        check_shape(options, base, name)
+        check_shape(options, base, folder.name)
         check_scheme(base.stored_quantization or {}, str(folder.path / "config.json"))
     if adapter:
         adapter.adopt_names(base)
-    tokenizer = read_tokenizer(other_tokenizer or folder)
-    source = ModelSource(options, tokenizer, None if options.from_scratch else folder, base, base)
-    source.generation, source.rope_settings = folder.optional_json(_GENERATION), rope
-    rows = adapter.rows(base) if adapter else None
-    if rows and of_adapter and folders.tokenizer:
-        _check_same_ids(read_tokenizer(of_adapter), tokenizer, of_adapter.name)
-    # A new model needs no spare rows, and the first release cut them off in every run.
-    saved_rows = folders.earlier.shapes.get(base.embedding_weight, (0,))[0]
-    cut = tokenizer.size if options.from_scratch or saved_rows == tokenizer.size else None
-    old = read_tokenizer(folder) if other_tokenizer and has_tokenizer(folder) else None
-    if old and (_vocabulary(old) != _vocabulary(tokenizer) or _lacks_rows(old, base)):
-        # A full model may move to a smaller vocabulary. Only added tokens leave its table as it is.
-        adapts = adapter or getattr(options, "lora_rank", None)
-        if not adapts and tokenizer.size < old.size:
-            cut = tokenizer.size
-        change = VocabularyChange(old, tokenizer, base.vocab_size, rows or cut)
-        source.spec = _with_vocabulary(base, change.config_of(base), name)
-        source.generation = change.with_new_ids(source.generation)
-        source.vocabulary_change = None if options.from_scratch else change
-    elif rows and rows != base.vocab_size:
-        source.vocabulary_change = VocabularyChange(tokenizer, tokenizer, base.vocab_size, rows)
-        source.spec = _with_vocabulary(base, base.with_settings({"vocab_size": rows}), name)
-    elif not old and options.from_scratch and tokenizer.size > base.vocab_size:
-        source.spec = _with_vocabulary(
-            base, base.with_settings({"vocab_size": tokenizer.size}), name
-        )
+    tokenizer_folder = other_tokenizer or folder
+    tokenizer = read_tokenizer(tokenizer_folder)
+    source = ModelSource(
+        options,
+        tokenizer,
+        folder=None if options.from_scratch else folder,
+        base=base,
+        spec=base,
+        generation=folder.optional_json(_GENERATION),
+        folders=folders,
+        rope_settings=rope,
+    )
+
+    adapter_rows = adapter.rows(base) if adapter else None
+    if adapter_rows and adapter_tokenizer and folders.tokenizer:
+        _check_same_ids(read_tokenizer(adapter_tokenizer), tokenizer, adapter_tokenizer.name)
+    old_tokenizer = read_tokenizer(folder) if other_tokenizer and has_tokenizer(folder) else None
+    is_lora = bool(adapter or getattr(options, "lora_rank", None))
+    _fit_vocabulary(source, folder.name, old_tokenizer, adapter_rows, is_lora)
     if _lacks_rows(tokenizer, source.spec):
-        remedy = (
-            "Give the tokenizer that the adapter was trained with, or merge the adapter first."
-            if rows
-            else "To add rows, keep the tokenizer that the model was trained with in its folder, "
-            "and name the larger one with --tokenizer."
-        )
+        if adapter_rows:
+            remedy = (
+                "Give the tokenizer that the adapter was trained with, or merge the adapter first."
+            )
+        else:
+            remedy = (
+                "To add rows, keep the tokenizer that the model was trained with in its folder, "
+                "and name the larger one with --tokenizer."
+            )
         raise UserError(
-            f"The tokenizer of {(other_tokenizer or folder).name} has {tokenizer.size} tokens, but "
-            f"the model has rows for {source.spec.vocab_size}. {remedy}"
+            f"The tokenizer of {tokenizer_folder.name} has {tokenizer.size} tokens, but the model "
+            f"has rows for {source.spec.vocab_size}. {remedy}"
         )
     return source
+
+
+def _fit_vocabulary(
+    source: ModelSource, name: str, old: Tokenizer | None, adapter_rows: int | None, is_lora: bool
+) -> None:
+    """Give the model `name` the embedding rows that the run's tokenizer needs.
+
+    `old` is the model's own tokenizer, if the run uses another. `adapter_rows` is the size of an
+    adapter's own embedding, if it has one.
+    """
+    base, tokenizer = source.base, source.tokenizer
+    from_scratch = source.options.from_scratch
+    if old and (_vocabulary(old) != _vocabulary(tokenizer) or _lacks_rows(old, base)):
+        # The table usually keeps its spare rows. It loses them in a new model, in a full model that
+        # moves to a smaller vocabulary, and in a run of release 0.1.0, which always cut them off.
+        saved_shape = source.folders.earlier.shapes.get(base.embedding_weight)
+        was_cut = saved_shape is not None and saved_shape[0] == tokenizer.size
+        shrinks = not is_lora and tokenizer.size < old.size
+        rows = adapter_rows
+        if not rows and (from_scratch or shrinks or was_cut):
+            rows = tokenizer.size
+        change = VocabularyChange(old, tokenizer, base.vocab_size, rows)
+        source.spec = _with_vocabulary(base, change.config_of(base), name)
+        source.generation = change.with_new_ids(source.generation)
+        source.vocabulary_change = None if from_scratch else change
+    elif adapter_rows and adapter_rows != base.vocab_size:
+        source.vocabulary_change = VocabularyChange(
+            tokenizer, tokenizer, base.vocab_size, adapter_rows
+        )
+        source.spec = _with_vocabulary(base, base.with_settings({"vocab_size": adapter_rows}), name)
+    elif not old and from_scratch and tokenizer.size > base.vocab_size:
+        config_json = base.with_settings({"vocab_size": tokenizer.size})
+        source.spec = _with_vocabulary(base, config_json, name)
 
 
 def _with_rope(
@@ -234,6 +283,7 @@ def _with_rope(
 
 
 def _with_vocabulary(base: ModelSpec, config_json: dict[str, Any], name: str) -> ModelSpec:
+    """The spec for `config_json`, which is that of `base` with another vocabulary."""
     if base.token_tables:
         raise UserError(
             f"{name} has further tables with a row for each token ({min(base.token_tables)}), so "
@@ -247,6 +297,7 @@ def _vocabulary(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def _check_same_ids(own: Tokenizer, other: Tokenizer, adapter: str) -> None:
+    """Refuse a `--tokenizer` that renumbers the tokens of an adapter's own embedding."""
     ids = _vocabulary(other)
     if any(ids.get(token, id) != id for token, id in _vocabulary(own).items()):
         raise UserError(
@@ -256,6 +307,7 @@ def _check_same_ids(own: Tokenizer, other: Tokenizer, adapter: str) -> None:
 
 
 def _add_adapter(source: ModelSource, adapter: AdapterFolder | None, options: LoraOptions) -> None:
+    """Give `source` the loaded adapter or a new one, and untie its head if that needs it."""
     spec, earlier = source.spec, source.folders.earlier
     if adapter:
         adapter.settle_tying(spec, resumes_untied=not earlier.tied)
@@ -266,11 +318,13 @@ def _add_adapter(source: ModelSource, adapter: AdapterFolder | None, options: Lo
         return
     if source.folder is None:
         raise UserError("LoRA adapts a trained model. Leave --from-scratch out.")
-    adapts_head = table_modules(spec)[1] in source.lora.adapted
+    _, head = table_modules(spec)
+    adapts_head = head in source.lora.adapted
     if spec.tied and (adapts_head or (adapter and adapter.unties(spec))):
         source.spec = spec_of(spec.with_settings({"tie_word_embeddings": False}), "")
     if adapter:
-        held, tables = adapter.weights.tensors, (spec.embedding_weight, spec.head_weight)
+        held = adapter.weights.tensors
+        tables = (spec.embedding_weight, spec.head_weight)
         if source.spec.tied:
             held.pop(spec.transformers_name(spec.head_weight), None)
         wanted = {
@@ -282,6 +336,8 @@ def _add_adapter(source: ModelSource, adapter: AdapterFolder | None, options: Lo
 
 
 def _lacks_rows(tokenizer: Tokenizer, spec: ModelSpec) -> bool:
+    """Whether the tokenizer can yield an id for which the embedding has no row."""
     # Many folders have a pad token beyond the embedding. No text yields it, so it does no harm.
     beyond = set(range(spec.vocab_size, tokenizer.size))
-    return bool(beyond - (tokenizer.specials.keys() - {tokenizer.eos_id, tokenizer.bos_id}))
+    harmless = tokenizer.specials.keys() - {tokenizer.eos_id, tokenizer.bos_id}
+    return bool(beyond - harmless)

@@ -1,5 +1,6 @@
 """The weights in a Hugging Face model folder, checked against the model's config."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -9,10 +10,9 @@ from pulse_train.hub import ModelFolder, read_json
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import TensorSpec, tensor_specs
-from pulse_train.weights.expanded import expand
 from pulse_train.weights.files import FileWeights, StoredTensor
 from pulse_train.weights.fingerprint import row_blocks
-from pulse_train.weights.names import published_names
+from pulse_train.weights.fp8_mxfp4 import expand
 
 #: The files that hold or list a model's weights, in the order in which transformers prefers them.
 WEIGHT_FILES = (
@@ -21,11 +21,17 @@ WEIGHT_FILES = (
 )
 #: Older versions of transformers saved these tables, which follow from the config.
 _DERIVED = tuple(f"rotary_emb.{name}" for name in ("inv_freq", "cos_cached", "sin_cached"))
+#: How the names of the blocks may begin. That depends on the version of transformers, and on
+#: whether the class that saved them has a vision encoder and a head.
+_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+_HEADS = ("language_model.lm_head.", "lm_head.")
 
 
-def open_model(folder: ModelFolder, spec: ModelSpec) -> FileWeights:
-    weights, wanted = FileWeights(*fetch_weights(folder)), tensor_specs(ModelConfig(spec))
-    tensors, embedding, head = weights.tensors, spec.embedding_weight, spec.head_weight
+def open_weights(folder: ModelFolder, spec: ModelSpec) -> FileWeights:
+    """Open a folder's weights under their published names, and check them against `spec`."""
+    weights = FileWeights(*fetch_weights(folder))
+    wanted = tensor_specs(ModelConfig(spec))
+    tensors = weights.tensors
     for key in [key for key in tensors if key.endswith(_DERIVED)]:
         del tensors[key]
     if spec.stored_quantization:
@@ -34,48 +40,82 @@ def open_model(folder: ModelFolder, spec: ModelSpec) -> FileWeights:
         if name not in tensors:
             tensors[name] = tensors.pop(key)
     _accept_transformers_names(tensors, list(wanted.values()), spec)
-    for key in sorted(filter(spec.passes_through, tensors.keys() - wanted.keys() - {head})):
-        stored = weights.passed_through[key] = tensors.pop(key)
+    others = tensors.keys() - wanted.keys() - {spec.head_weight}
+    for key in sorted(filter(spec.passes_through, others)):
+        stored = tensors.pop(key)
+        weights.passed_through[key] = stored
         if stored.dtype is None:
             raise UserError(
                 f"{stored.file}: pulse-train cannot copy {key} to an export, because it does not "
                 "know its type. Give the original model."
             )
-    if spec.tied and head in tensors:
-        shape = tensors.setdefault(embedding, tensors[head]).shape
-        equal = tensors[head].shape == shape and all(
-            torch.equal(weights.read(block), weights.read(block._replace(name=embedding)))
-            for block in row_blocks(head, shape)
-        )
-        if not equal:
-            raise UserError(
-                f"{folder.name} ties its embeddings, but holds a {head} that differs from them. "
-                "Set tie_word_embeddings to false in its config.json."
-            )
-        del tensors[head]
+    if spec.tied and spec.head_weight in tensors:
+        _drop_tied_head(weights, spec, folder.name)
     weights.check({name: tensor.shape for name, tensor in wanted.items()}, folder.name)
     return weights
+
+
+def published_names(keys: Iterable[str], spec: ModelSpec, own: Iterable[str]) -> dict[str, str]:
+    """Map each of `keys` that belongs to the language model to its name in the published files.
+
+    transformers and PEFT may save it under another prefix. `own` are the model's published names.
+    """
+    inner = (name.removeprefix(spec.prefix) for name in own if name.startswith(spec.prefix))
+    modules = tuple({f"{name.partition('.')[0]}." for name in inner})
+    names = {}
+    for key in keys:
+        for prefix in (spec.prefix, *_PREFIXES):
+            if key.startswith(prefix) and key.removeprefix(prefix).startswith(modules):
+                names[key] = spec.prefix + key.removeprefix(prefix)
+                break
+        for head in _HEADS:
+            if key.startswith(head):
+                names[key] = spec.head_weight.removesuffix("weight") + key.removeprefix(head)
+    return names
+
+
+def _drop_tied_head(weights: FileWeights, spec: ModelSpec, model: str) -> None:
+    """Remove the head that a tied model has stored, which must equal its embedding."""
+    tensors, embedding, head = weights.tensors, spec.embedding_weight, spec.head_weight
+    shape = tensors.setdefault(embedding, tensors[head]).shape
+    equal = tensors[head].shape == shape and all(
+        torch.equal(weights.read(block), weights.read(block._replace(name=embedding)))
+        for block in row_blocks(head, shape)
+    )
+    if not equal:
+        raise UserError(
+            f"{model} ties its embeddings, but holds a {head} that differs from them. "
+            "Set tie_word_embeddings to false in its config.json."
+        )
+    del tensors[head]
 
 
 def _accept_transformers_names(
     tensors: dict[str, StoredTensor], wanted: list[TensorSpec], spec: ModelSpec
 ) -> None:
     """Rename tensors that were saved as transformers holds them, with the experts in stacks."""
-    keys, stacks = {spec.transformers_name(key): key for key in tensors}, set()
-    for tensor in (tensor for tensor in wanted if tensor.name not in tensors):
-        if key := keys.get(spec.transformers_name(tensor.name)):
-            tensors[tensor.name] = tensors.pop(key)
-        elif tensor.stacked and (key := keys.get(spec.transformers_name(tensor.module))):
-            tensors[key].check(tensor.stacked.shape)
-            stacks.add(key)
-            tensors[tensor.name] = tensors[key]._replace(shape=tensor.shape, within=tensor.stacked)
+    keys = {spec.transformers_name(key): key for key in tensors}
+    stacks = set()
+    for tensor in wanted:
+        if tensor.name in tensors:
+            continue
+        own_key = keys.get(spec.transformers_name(tensor.name))
+        stack_key = keys.get(spec.transformers_name(tensor.module))
+        if own_key:
+            tensors[tensor.name] = tensors.pop(own_key)
+        elif tensor.stacked and stack_key:
+            stack = tensors[stack_key]
+            stack.check(tensor.stacked.shape)
+            stacks.add(stack_key)
+            tensors[tensor.name] = stack._replace(shape=tensor.shape, within=tensor.stacked)
     for key in stacks:
         del tensors[key]
 
 
 def fetch_weights(folder: ModelFolder) -> tuple[list[Path], dict[str, Path]]:
     """Download the weights if need be. Returns their files, and each tensor's file by the index."""
-    if (chosen := folder.first_of(*WEIGHT_FILES)) is None:
+    chosen = folder.first_of(*WEIGHT_FILES)
+    if chosen is None:
         if folder.on_hub and not folder.listed:
             raise UserError(
                 f"{folder.flag} {folder.name}: the cache lacks its weights, and the hub was not "

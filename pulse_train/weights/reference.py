@@ -1,6 +1,7 @@
 """The weights of a reference model, in the shape of the model that is trained."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from pulse_train.weights.model_source import ModelSource
 
 @dataclass
 class Reference:
+    """The frozen model that a preference objective compares with, and what identifies it."""
+
     weights: WeightSource
     #: The weight files, and whatever else changes the log-probabilities, apart from rounding.
     files: set[Path]
@@ -31,27 +34,20 @@ class Reference:
 
 
 def starting_reference(policy: ModelSource) -> Reference:
+    """The default reference: the model as training begins."""
     return Reference(policy.weights, _files(policy), _settings(policy))
 
 
 def other_reference(policy: ModelSource, other: ModelSource) -> Reference:
-    """`other` is loaded in place of `policy` for a while, so the two must have the same shape."""
-    name, remedy = f"--reference-model {other.options.model}", "Give a model of the same shape."
+    """The reference of `--reference-model`. It is loaded into `policy`, so shapes must agree."""
+    name = f"--reference-model {other.options.model}"
     if other.tokenizer.pretrained.get_vocab() != policy.tokenizer.pretrained.get_vocab():
         raise UserError(f"{name} has another vocabulary than --model. Give one with the same.")
-    ours, theirs = (_shapes(source) for source in (policy, other))
+    ours, theirs = _shapes(policy), _shapes(other)
     if other.spec.tied and not policy.spec.tied:
         theirs[other.spec.head_weight] = theirs[other.spec.embedding_weight]
-    for mine, its in (
-        (policy.spec.checkpoint_identity(), other.spec.checkpoint_identity()),
-        (ours, theirs),
-    ):
-        for key in sorted(mine.keys() | its.keys()):
-            if mine.get(key) != its.get(key):
-                found = (
-                    f"{key} is {its.get(key, 'absent')} there and {mine.get(key, 'absent')} here"
-                )
-                raise UserError(f"{name} is not built like --model: {found}. {remedy}")
+    _check_same(name, policy.spec.checkpoint_identity(), other.spec.checkpoint_identity())
+    _check_same(name, ours, theirs)
     if policy.quantization and other.lora and _adapter_form(policy) != _adapter_form(other):
         raise UserError(
             f"{name} is an adapter with another rank, alpha or modules than the one that is "
@@ -59,6 +55,15 @@ def other_reference(policy: ModelSource, other: ModelSource) -> Reference:
         )
     settings = [repr(policy.quantization), *_settings(other)]
     return Reference(_InPlaceOf(policy, other), _files(other), settings)
+
+
+def _check_same(name: str, ours: Mapping[str, object], theirs: Mapping[str, object]) -> None:
+    for key in sorted(ours.keys() | theirs.keys()):
+        if ours.get(key) != theirs.get(key):
+            raise UserError(
+                f"{name} is not built like --model: {key} is {theirs.get(key, 'absent')} there and "
+                f"{ours.get(key, 'absent')} here. Give a model of the same shape."
+            )
 
 
 def _adapter_form(source: ModelSource) -> object:

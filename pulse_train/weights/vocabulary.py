@@ -1,4 +1,9 @@
-"""Moving a model's embedding and head to another tokenizer."""
+"""Moves a model's embedding and head to another tokenizer.
+
+A token that both tokenizers have keeps its row. A new token gets the mean of the rows of the pieces
+into which the old tokenizer splits it. Tokens are compared by their bytes, so a byte-level and a
+SentencePiece vocabulary can meet.
+"""
 
 import json
 import re
@@ -23,8 +28,10 @@ class TokenBytes:
     """The bytes that a tokenizer's tokens stand for, whichever way it writes them."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._backend = backend = tokenizer.pretrained.backend_tokenizer
-        self._tokenizer, self.vocabulary = tokenizer, backend.get_vocab()
+        backend = tokenizer.pretrained.backend_tokenizer
+        self._backend = backend
+        self._tokenizer = tokenizer
+        self.vocabulary = backend.get_vocab()
         description = json.loads(backend.to_str())
         self.byte_level = "ByteLevel" in str([description["pre_tokenizer"], description["decoder"]])
         self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
@@ -35,7 +42,7 @@ class TokenBytes:
         if token in self._added or (self.byte_level and not set(token) <= _BYTES.keys()):
             return token.encode()
         if self.byte_level:
-            return bytes(map(_BYTES.__getitem__, token))
+            return bytes(_BYTES[letter] for letter in token)
         return token.replace("▁", " ").encode()
 
     def pieces(self, text: bytes) -> list[int]:
@@ -46,7 +53,7 @@ class TokenBytes:
             if not self.byte_level:
                 unknown = self._tokenizer.pretrained.unk_token_id or 0
                 return [self.vocabulary.get(f"<0x{byte:02X}>", unknown) for byte in text]
-            written = "".join(map(_LETTERS.__getitem__, text))
+            written = "".join(_LETTERS[byte] for byte in text)
         else:
             if self.byte_level:
                 return self._tokenizer.encode([decoded])[0].tolist()
@@ -55,6 +62,8 @@ class TokenBytes:
 
 
 class VocabularyChange:
+    """Which rows of the old embedding make up each row of the new one."""
+
     def __init__(
         self, old: Tokenizer, new: Tokenizer, old_rows: int, rows: int | None = None
     ) -> None:
@@ -72,7 +81,8 @@ class VocabularyChange:
         #: For each new id whose token the old tokenizer has too, the old id.
         self.kept: dict[int, int] = {}
         for token, id in self._new.vocabulary.items():
-            if (before := known.get(token) if alike else None) is None:
+            before = known.get(token) if alike else None
+            if before is None:
                 before = by_bytes.get(self._new.bytes_of(token))
             if before is not None:
                 self.kept[id] = before
@@ -96,7 +106,8 @@ class VocabularyChange:
         """Return a model config or a generation config with the ids of the new tokenizer."""
         moved = {old: new for new, old in self.kept.items()}
         ours = {key: getattr(self._tokenizer.pretrained, key) for key in ID_KEYS}
-        if isinstance(ends := config.get("eos_token_id"), list):
+        ends = config.get("eos_token_id")
+        if isinstance(ends, list):
             kept = (moved[end] for end in ends if end in moved)
             ours["eos_token_id"] = list(dict.fromkeys([ours["eos_token_id"], *kept]))
         # A pad id in the config stops that row's gradient, so none is added.
@@ -114,9 +125,11 @@ class VocabularyChange:
         if written["pad_token_id"] is None:
             del ids["pad_token_id"]
         config = spec.with_settings(ids | {"vocab_size": self.rows})
-        # A model with towers also names the tokens that stand for an image or a sound.
+        if not spec.has_towers:
+            return config
+        # A multimodal model also names the tokens that stand for an image or a sound.
         moved = {old: new for new, old in self.kept.items()}
-        for key, id in config.items() if spec.has_towers else ():
+        for key, id in config.items():
             if key.endswith(("_token_id", "_token_index")) and key not in ID_KEYS:
                 config[key] = moved.get(id, id)
         return config
@@ -132,7 +145,8 @@ class RemappedWeights:
     def read(self, part: TensorSlice) -> Tensor:
         if part.name not in self._tables:
             return self._source.read(part)
-        (rows, columns), shape = part.box, (self._change.old_rows, part.shape[1])
+        rows, columns = part.box
+        shape = (self._change.old_rows, part.shape[1])
         old = self._source.read(TensorSlice(part.name, shape, (whole(shape)[0], columns)))
         values = old.new_zeros(len(rows), len(columns))
         for at, old_rows in enumerate(self._change.old_rows_of[rows.start : rows.stop]):
@@ -140,7 +154,8 @@ class RemappedWeights:
                 values[at] = old[old_rows[0]]
             elif old_rows:
                 values[at] = old[old_rows].mean(0, dtype=torch.float64)
-        if abandoned := [at for at, row in enumerate(rows) if row in self._change.abandoned]:
+        abandoned = [at for at, row in enumerate(rows) if row in self._change.abandoned]
+        if abandoned:
             # With the mean of all rows, an id without a token is not a likely prediction.
             sums = torch.stack([block.sum(0, dtype=torch.float64) for block in old.split(1024)])
             values[abandoned] = (sums.sum(0) / len(old)).to(values.dtype)

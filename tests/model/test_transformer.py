@@ -13,7 +13,7 @@ from pulse_train.model.inputs import ModelInputs
 from pulse_train.model.placement import placement_of, slices
 from pulse_train.model.registry import read_spec
 from pulse_train.model.transformer import Transformer, blocks_by_stage
-from pulse_train.weights.pretrained import open_model
+from pulse_train.weights.pretrained import open_weights
 from tests.support.models import (
     VARIANTS,
     as_examples,
@@ -28,7 +28,7 @@ from tests.support.models import (
 def load(folder, **settings):
     source = open_folder(str(folder), "--model")
     spec = read_spec(source)
-    model, weights = Transformer(ModelConfig(spec, **settings)), open_model(source, spec)
+    model, weights = Transformer(ModelConfig(spec, **settings)), open_weights(source, spec)
     for parameter in model.parameters():
         placement_of(parameter).fill(parameter.detach().view(-1), 0, weights)
     return model

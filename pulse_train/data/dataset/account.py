@@ -1,9 +1,12 @@
-"""Counting the records of a corpus: records read = records accepted + records set aside."""
+"""Counts the records of a corpus: records read = records accepted + records set aside.
+
+This is the corpus's account. It goes into `data.json`, the log and the report of `data inspect`.
+"""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +38,15 @@ _LOSS = re.compile(
 
 def set_aside(corpus: Corpus) -> Iterator[dict[str, Any]]:
     """Each record that is not trained on, with its source, file, line and reason."""
-    for held in corpus.stores:
-        part, selection = held.part, corpus.selections[held.source]
-        faults = read_set_aside(part.store.folder)
-        own = [fault for fault in faults if fault.record + part.offset < selection.faults_below]
-        for record in sorted(own + held.pieces.set_aside):
+    for stored in corpus.stores:
+        part = stored.part
+        selection = corpus.selections[stored.source]
+        while_reading = [
+            record
+            for record in read_set_aside(part.store.folder)
+            if record.record + part.offset < selection.set_aside_below
+        ]
+        for record in sorted(while_reading + stored.pieces.set_aside):
             place = {"source": selection.source.name, "file": part.file}
             yield place | record._asdict() | {"record": record.record + 1}
 
@@ -56,19 +63,26 @@ def account(corpus: Corpus) -> dict[str, Any]:
     total: dict[str, Any] = {}
     for key, example in sources[corpus.source_names[0]].items():
         values = [facts[key] for facts in sources.values()]
-        is_count = isinstance(example, int)
-        total[key] = sum(values) if is_count else dict(sum(map(Counter, values), Counter()))
+        total[key] = sum(values) if isinstance(example, int) else dict(_summed(values))
     return total | {"sources": sources}
+
+
+def _summed(counts: Iterable[Mapping[str, int]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for each in counts:
+        total += Counter(each)
+    return total
 
 
 def _source_account(corpus: Corpus, number: int, reasons: Counter[str]) -> dict[str, Any]:
     selection = corpus.selections[number]
     own = slice(corpus.bounds[number], corpus.bounds[number + 1])
-    held = [held for held in corpus.stores if held.source == number]
+    stores = [stored for stored in corpus.stores if stored.source == number]
     # Formats and notes count whole files, so a set made by --split does not repeat them.
-    metas = [part.store.meta for part in selection.parts if selection.faults_below]
-    notes = sum((Counter(meta["notes"]) for meta in metas), Counter())
-    if passed_over := selection.source.passed_over:
+    metas = [part.store.meta for part in selection.parts if selection.set_aside_below]
+    notes = _summed(meta["notes"] for meta in metas)
+    passed_over = selection.source.passed_over
+    if passed_over:
         notes[f"files that are not data, such as {passed_over[0]}"] = len(passed_over)
     return {
         "files": len({part.file for part in selection.parts}),
@@ -81,8 +95,8 @@ def _source_account(corpus: Corpus, number: int, reasons: Counter[str]) -> dict[
         "tokens": int(corpus.lengths[own].sum()),
         "supervised_tokens": int(corpus.labels[own].sum()),
         "spelt_special_tokens": notes[SPECIAL_TOKENS_NOTE],
-        "overlong": dict(sum((each.pieces.counts for each in held), Counter())),
-        "shapes": dict(sum((Counter(meta["shapes"]) for meta in metas), Counter())),
+        "overlong": dict(_summed(stored.pieces.counts for stored in stores)),
+        "shapes": dict(_summed(meta["shapes"] for meta in metas)),
         "notes": dict(notes.most_common()),
     }
 
@@ -94,7 +108,9 @@ def describe(name: str, corpus: Corpus) -> list[str]:
     for record in set_aside(corpus):
         place = f"{record['file']}:{record['line']}: {record['message']}"
         first.setdefault((record["source"], record["reason"]), place)
-    lines, several = [f"{name}: {_sums(facts)}"], len(corpus.source_names) > 1
+    lines = [f"{name}: {_sums(facts)}"]
+    several = len(corpus.source_names) > 1
+    indent = "    " if several else "  "
     if isinstance(corpus, PreferenceCorpus):
         lines[0] += f"; {corpus.example_bounds[-1]} {'pairs' if corpus.paired else 'examples'}"
     for number, (source, own) in enumerate(facts["sources"].items()):
@@ -107,9 +123,9 @@ def describe(name: str, corpus: Corpus) -> list[str]:
         ]
         selection = corpus.selections[number]
         version = min(part.store.meta["version"] for part in selection.parts)
-        if selection.faults_below and version < 4:
+        if selection.set_aside_below and version < 4:
             details.append(_FIRST_RELEASE_REMARK if version < 3 else _SECOND_RELEASE_REMARK)
-        lines += ["  " * (1 + several) + line for line in details + remarks(own)]
+        lines += [indent + line for line in details + remarks(own)]
     return lines
 
 
@@ -135,7 +151,9 @@ def remarks(facts: dict[str, Any]) -> list[str]:
 
 def left_out_warning(corpora: Iterable[Corpus]) -> list[str]:
     """The one line that sums up what a run's data loses, or no line if it loses nothing."""
-    reasons, notes, labels_cut = Counter[str](), Notes(), 0
+    reasons: Counter[str] = Counter()
+    notes = Notes()
+    labels_cut = 0
     for corpus in corpora:
         facts = account(corpus)
         reasons.update(facts["set_aside"])
@@ -148,7 +166,8 @@ def left_out_warning(corpora: Iterable[Corpus]) -> list[str]:
 
 def stores_warning(folders: Iterable[Path]) -> list[str]:
     """The same warning for token stores, whose samples have not been cut to a length yet."""
-    reasons, notes = Counter[str](), Notes()
+    reasons: Counter[str] = Counter()
+    notes = Notes()
     for folder in folders:
         reasons.update(record.reason for record in read_set_aside(folder))
         notes.update(json.loads((folder / "store.json").read_text())["notes"])
@@ -156,9 +175,11 @@ def stores_warning(folders: Iterable[Path]) -> list[str]:
 
 
 def _warning(reasons: Counter[str], notes: Notes, labels_cut: int) -> list[str]:
-    unread, losses = dict[str, None](), []
+    unread: dict[str, None] = {}  # An ordered set.
+    losses = []
     for note, count in notes.most_common():
-        if match := _UNREAD_FIELD.search(note):
+        match = _UNREAD_FIELD.search(note)
+        if match:
             unread[match[1]] = None
         elif _LOSS.search(note):
             losses.append(f"{note.removeprefix(LEFT_OUT)}: {count}")
@@ -176,8 +197,10 @@ def _warning(reasons: Counter[str], notes: Notes, labels_cut: int) -> list[str]:
 
 
 def _first_few(items: list[str], separator: str) -> str:
-    more = len(items) - _ITEMS_IN_A_WARNING
-    return separator.join(items[:_ITEMS_IN_A_WARNING] + [f"and {more} more"] * (more > 0))
+    shown = items[:_ITEMS_IN_A_WARNING]
+    if len(items) > len(shown):
+        shown.append(f"and {len(items) - len(shown)} more")
+    return separator.join(shown)
 
 
 def _sums(facts: dict[str, Any]) -> str:

@@ -45,14 +45,19 @@ class BatchSizes:
 
     def steps_for(self, packs: int, taken: int = 0) -> int:
         """How many steps use up `packs` packs, after `taken` steps. The last may be short."""
-        return self.steps_within(self.packs_in(taken) + packs - 1) + 1 - taken if packs else 0
+        if not packs:
+            return 0
+        last_pack = self.packs_in(taken) + packs - 1
+        return self.steps_within(last_pack) + 1 - taken
 
     def _stretch(self, unit: str, done: int) -> _Stretch:
+        """The stretch that a run is in after `done` of the `unit`, which is `steps` or `packs`."""
         return self._stretches[bisect_right(self._stretches, done, key=attrgetter(unit)) - 1]
 
 
 @lru_cache
 def _ramp(full: int, start: int, increment: int, length: int) -> list[_Stretch]:
+    """The stretches of Megatron's ramp-up, which grows from `start` to `full` in `length` packs."""
     if start > full or (full - start) % increment:
         raise UserError(
             f"--rampup-batch-size: increments of {increment} do not lead from {start} to "
@@ -67,7 +72,8 @@ def _ramp(full: int, start: int, increment: int, length: int) -> list[_Stretch]:
         return start + int(packs / (length / increments)) * increment
 
     stretches = [_Stretch(0, 0, size_after(0))]
-    while (last := stretches[-1]).size < full:
+    while stretches[-1].size < full:
+        last = stretches[-1]
         beginnings = range(last.packs, length + 1, last.size)
         steps = bisect_right(beginnings, last.size, key=size_after)
         packs = last.packs + steps * last.size

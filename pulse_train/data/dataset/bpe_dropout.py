@@ -18,6 +18,8 @@ _SAMPLES_AT_ONCE = 4096
 
 
 class BpeDropout:
+    """Splits the tokens of a sample at random, by the merges of one BPE tokenizer."""
+
     def __init__(self, tokenizer: Tokenizer, probability: float) -> None:
         self.probability = probability
         description = json.loads(tokenizer.pretrained.backend_tokenizer.to_str())
@@ -38,6 +40,7 @@ class BpeDropout:
         self._merged = self._halves[:, 0] >= 0
         #: `[size]`: how many more tokens each becomes, on average.
         self._extra = np.zeros(tokenizer.size)
+        # Each round accounts for one more level of merges.
         for _ in range(64):
             self._extra = self._merged * probability * (1 + self._extra[self._halves].sum(1))
 

@@ -1,4 +1,9 @@
-"""One epoch's packs. They are made chunk by chunk, when a step first needs them."""
+"""One epoch's packs. A pack is the examples that fill one sequence of `--seq-length`.
+
+A weighted mixture can make an epoch far larger than memory. So it is divided into chunks, each of
+which is drawn, shuffled and packed when a step first needs it. The order depends only on the seed,
+so a resumed run finds its place without reading any tokens.
+"""
 
 from bisect import bisect_right
 from typing import Any, NamedTuple
@@ -30,6 +35,8 @@ class _Chunk(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """How an epoch packs, as judged by its first chunks."""
+
     packs: int
     #: The share of the packs' capacity that is filled.
     efficiency: float
@@ -46,8 +53,11 @@ class Epoch:
         mixture: tuple[list[int], list[int]] | None = None,
     ) -> None:
         """A `mixture` is the sources' bounds among the examples, and their quotas."""
-        self._lengths, self._capacity, self._seed = lengths, capacity, seed
-        self._draws = draws = Draws(*mixture, seed) if mixture else None
+        self._lengths = lengths
+        self._capacity = capacity
+        self._seed = seed
+        draws = Draws(*mixture, seed) if mixture else None
+        self._draws = draws
         self._size = draws.size if draws else len(lengths)
         self._long = draws is not None and self._size > LONG_EPOCH
         self._chunks = 1
@@ -67,18 +77,20 @@ class Epoch:
         self._pack_states = [self._bits.state]
 
     def examples(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """In the packs `start` up to `stop`: each example's place in the epoch, and number."""
+        """The examples in the packs `start` up to `stop`, each as (place in the epoch, number)."""
         found: list[tuple[int, int]] = []
         while start < stop and self.has_pack(start):
             number = bisect_right(self._packs_before, start) - 1
             _, order, edges = self._chunk(number)
-            before, end = self._packs_before[number], min(stop, self._packs_before[number + 1])
+            before = self._packs_before[number]
+            end = min(stop, self._packs_before[number + 1])
             first, last = int(edges[start - before]), int(edges[end - before])
             found += enumerate(order[first:last].tolist(), self._examples_before(number) + first)
             start = end
         return found
 
     def has_pack(self, number: int) -> bool:
+        """Whether the epoch has a pack of this number. This packs the chunks up to it."""
         while self._packs_before[-1] <= number and len(self._packs_before) <= self._chunks:
             self._chunk(len(self._packs_before) - 1)
         return number < self._packs_before[-1]
@@ -113,7 +125,9 @@ class Epoch:
         for number in range(self._chunks):
             states.append(self._bits.state)
             size = self._examples_before(number + 1) - self._examples_before(number)
-            self._random.shuffle(np.lib.stride_tricks.as_strided(np.zeros(1), (size,), (0,)))
+            # With a stride of 0, the dummy takes no memory.
+            dummy = np.lib.stride_tricks.as_strided(np.zeros(1), shape=(size,), strides=(0,))
+            self._random.shuffle(dummy)
         return states
 
     def _chunk(self, number: int) -> _Chunk:
@@ -131,6 +145,7 @@ class Epoch:
         packs = best_fit(lengths, self._capacity)
         if not self._long:
             self._bits.state = self._pack_states[number]
+        # Renumber the packs at random. `best_fit` puts those with the longest examples first.
         packs = self._random.permutation(packs.max() + 1)[packs]
         edges = np.concatenate([[0], np.bincount(packs).cumsum()])
         if number == len(self._packs_before) - 1:

@@ -2,7 +2,7 @@
 
 import math
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,10 +27,16 @@ class Draws:
 
     def __init__(self, bounds: list[int], counts: list[int], seed: list[int]) -> None:
         self._sources = [range(start, stop) for start, stop in pairwise(bounds)]
-        self._counts, self._seed, self.size = counts, seed, sum(counts)
+        self._counts = counts
+        self._seed = seed
+        self.size = sum(counts)
         # The shuffles use one stream of random numbers: one number for each example in each pass.
-        used = (n + -n % len(source) for source, n in zip(self._sources, counts, strict=True))
-        *self._offsets, self.random_numbers_used = accumulate(used, initial=0)
+        self._offsets = []
+        self.random_numbers_used = 0
+        for source, count in zip(self._sources, counts, strict=True):
+            self._offsets.append(self.random_numbers_used)
+            passes = math.ceil(Fraction(count, len(source)))
+            self.random_numbers_used += passes * len(source)
         #: For each source, the latest passes: where they begin among its draws, and their examples.
         self._latest = [(0, np.empty(0, np.int64))] * len(counts)
 
@@ -38,10 +44,11 @@ class Draws:
         """The draws from `start` up to `stop`. Each source's draws are spread evenly over time."""
         # The number of draws before a time is known only up to rounding, so take some to spare.
         spare = 2 * len(self._counts)
-        ends = max(start - spare, 0), min(stop + spare, self.size)
-        examples, times, before = [], [], 0
+        examples, times = [], []
+        before = 0
         for source, count in enumerate(self._counts):
-            first, last = ((2 * end * count + self.size) // (2 * self.size) for end in ends)
+            first = self._share_of(count, max(start - spare, 0))
+            last = self._share_of(count, min(stop + spare, self.size))
             examples.append(self._of_source(source, first, last))
             times.append((np.arange(first, last) + 0.5) / float(count))
             before += first
@@ -57,13 +64,21 @@ class Draws:
             total += int(lengths[self._of_source(number, count - rest, count)].sum())
         return total
 
+    def _share_of(self, count: int, draws: int) -> int:
+        """How many of the first `draws` draws fall to a source with `count` in all, rounded."""
+        return (2 * draws * count + self.size) // (2 * self.size)
+
     def _of_source(self, number: int, first: int, last: int) -> NDArray[np.int64]:
-        source, (begin, examples) = self._sources[number], self._latest[number]
-        if first < last and not (begin <= first and last <= begin + len(examples)):
+        """The examples of one source's own draws from `first` up to `last`."""
+        source = self._sources[number]
+        begin, examples = self._latest[number]
+        is_known = begin <= first and last <= begin + len(examples)
+        if first < last and not is_known:
+            # Shuffle each pass that these draws touch, by sorting random keys.
             begin = first - first % len(source)
             bits = np.random.PCG64(self._seed).advance(self._offsets[number] + begin)
-            shape = math.ceil((last - begin) / len(source)), len(source)
-            keys = np.random.RandomState(bits).random_sample(shape)
+            passes = math.ceil((last - begin) / len(source))
+            keys = np.random.RandomState(bits).random_sample((passes, len(source)))
             examples = source.start + keys.argsort(kind="stable").ravel()
             self._latest[number] = begin, examples
         return examples[first - begin : last - begin]

@@ -1,9 +1,15 @@
-"""Fitting samples to the sequence length: each becomes one piece, several, or none."""
+"""Fits samples to the sequence length: each becomes one piece, several, or none.
+
+No token is copied. A piece is a range of its sample, with an optional head that repeats the
+instruction. A dialogue is cut between exchanges, so that each reply keeps its question. Whatever is
+still too long is cut into windows.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,16 +17,29 @@ from numpy.typing import NDArray
 from pulse_train.data.store.token_store import SetAside, TokenStore
 from pulse_train.data.templates.base import EXCHANGE, TRAINED
 
-#: A piece is its index entry's tokens `[head_start:head_stop]` and then `[start:stop]`. The head
-#: is context that is repeated, so it carries no label; nor does the first of these tokens. If `bos`
-#: is 1, the sample's BOS is repeated before them.
-PIECE = np.dtype(
-    [("entry", "<i8")]
-    + [(name, "<i4") for name in ("head_start", "head_stop", "start", "stop", "bos", "labels")]
-)
-Ranges = tuple[int, int, int, int]
-#: The ranges and `bos`.
-Cut = tuple[int, int, int, int, int]
+
+class Piece(NamedTuple):
+    """A sample's tokens `[head_start:head_stop]`, followed by its tokens `[start:stop]`.
+
+    The head is repeated context, so it has no labels. Nor is the piece's first token a label.
+    """
+
+    head_start: int
+    head_stop: int
+    start: int
+    stop: int
+    #: 1 if the sample's BOS is repeated before both ranges.
+    bos: int = 0
+    labels: int = 0
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in both ranges."""
+        return self.head_stop - self.head_start + self.stop - self.start
+
+
+#: A row of a table of pieces: the place of a sample in its store's index, and a `Piece` of it.
+PIECE = np.dtype([("entry", "<i8")] + [(name, "<i4") for name in Piece._fields])
 #: The policy for preference data: one overlong sample sets its whole record aside.
 DROP_RECORDS = "drop records"
 #: These make several pieces of a sample. Only `split` goes on with a reply whose prompt is gone.
@@ -29,6 +48,8 @@ SPLITTING = ("auto", "split")
 
 @dataclass
 class Pieces:
+    """What is left of one store's samples after fitting, as a `table` of type `PIECE`."""
+
     table: np.ndarray
     set_aside: list[SetAside] = field(default_factory=list)
     #: split, truncated, dropped (samples), tokens_cut, labels_cut, pieces_without_labels
@@ -45,9 +66,13 @@ def fit(
         records = index["record"][chosen]
         fits = ~np.isin(records, records[~fits])
     whole = np.zeros(np.count_nonzero(fits), PIECE)
-    whole["entry"] = fitting = chosen[fits]
-    whole["stop"], whole["labels"] = index["length"][fitting], index["labels"][fitting]
-    pieces, rows, lost = Pieces(whole), [], {}
+    fitting = chosen[fits]
+    whole["entry"] = fitting
+    whole["stop"] = index["length"][fitting]
+    whole["labels"] = index["labels"][fitting]
+    pieces = Pieces(whole)
+    rows = []
+    lost = {}
     for entry, limit in zip(chosen[~fits].tolist(), limits[~fits].tolist(), strict=True):
         _, length, labels, line, record, _ = index[entry].tolist()
         if policy == DROP_RECORDS:
@@ -64,7 +89,7 @@ def fit(
             lost[record] = SetAside(record, line, "overlong", f"{length} tokens, and {cause}")
             pieces.counts.update(dropped=1, tokens_cut=length, labels_cut=labels)
         elif policy in SPLITTING:
-            labels_cut = labels - sum(piece[-1] for piece in kept)
+            labels_cut = labels - sum(piece.labels for piece in kept)
             pieces.counts.update(pieces_without_labels=without_labels)
             if len(kept) > 1 or not labels_cut:
                 pieces.counts.update(split=1)
@@ -72,7 +97,7 @@ def fit(
                 tokens_cut = length - _tokens_in(kept)
                 pieces.counts.update(truncated=1, tokens_cut=tokens_cut, labels_cut=labels_cut)
         else:
-            labels_cut = labels - kept[0][-1]
+            labels_cut = labels - kept[0].labels
             pieces.counts.update(truncated=1, tokens_cut=length - limit, labels_cut=labels_cut)
     pieces.table = np.concatenate([whole, np.array(rows, PIECE)])
     # A record with several samples is accepted if any of them is.
@@ -90,76 +115,81 @@ def bos_places(ids: np.ndarray, bos_id: int | None) -> NDArray[np.bool_] | None:
 
 def cut(
     flags: NDArray[np.uint8], limit: int, policy: str, bos: NDArray[np.bool_] | None = None
-) -> tuple[list[tuple[int, ...]], int]:
-    """Return each piece's `Cut` and label count, and the number of pieces without a label."""
-    cuts: list[Cut]
+) -> tuple[list[Piece], int]:
+    """Cut one sample. Return its pieces that have labels, and the number of those without."""
+    pieces = []
     if len(flags) <= limit or policy == "truncate":
-        cuts = [(0, 0, 0, min(len(flags), limit), 0)]
+        pieces.append(Piece(0, 0, 0, min(len(flags), limit)))
     elif policy in SPLITTING:
-        cuts = []
         is_text = bool((flags[1:] == TRAINED).all())
-        for ranges in _between_exchanges(flags, limit):
+        for exchanges in _between_exchanges(flags, limit):
             # A window needs room for the BOS, the token that overlaps and a label.
-            windows = _windows(ranges, limit, bos if limit > 2 else None)
-            # Only the first window has the instruction and the question that a reply rests on.
-            cuts += windows if is_text or policy == "split" else [next(windows)]
-    else:
-        cuts = []
-    kept: list[tuple[int, ...]] = [(*c, n) for c in cuts if (n := _count_labels(flags, c))]
-    return kept, len(cuts) - len(kept)
+            windows = _windows(exchanges, limit, bos if limit > 2 else None)
+            if is_text or policy == "split":
+                pieces += windows
+            else:
+                # Only the first window has the instruction and the question that a reply rests on.
+                pieces.append(next(windows))
+    counted = [piece._replace(labels=_count_labels(flags, piece)) for piece in pieces]
+    kept = [piece for piece in counted if piece.labels]
+    return kept, len(pieces) - len(kept)
 
 
-def _between_exchanges(flags: NDArray[np.uint8], limit: int) -> Iterator[Ranges]:
+def _between_exchanges(flags: NDArray[np.uint8], limit: int) -> Iterator[Piece]:
     """Cut a sample into runs of whole exchanges. One that is beyond the limit stands alone."""
     edges = [*np.flatnonzero(flags & EXCHANGE).tolist(), len(flags)]
     if len(edges) == 1:
-        yield 0, 0, 0, len(flags)
+        yield Piece(0, 0, 0, len(flags))
         return
-    instruction = edges[0]
+    instruction_end = edges[0]
 
-    def piece(start: int, stop: int) -> Ranges:
-        if start == instruction:
-            return 0, 0, 0, stop
-        if not instruction and flags[start] & TRAINED:
-            return 0, 0, start - 1, stop
-        return 0, instruction, start, stop
+    def piece(start: int, stop: int) -> Piece:
+        if start == instruction_end:
+            return Piece(0, 0, 0, stop)
+        if not instruction_end and flags[start] & TRAINED:
+            # Its first token is a label, and needs a token before it.
+            return Piece(0, 0, start - 1, stop)
+        return Piece(0, instruction_end, start, stop)
 
-    start = instruction
+    start = instruction_end
     for edge, following in pairwise(edges):
-        if edge > start and _length(piece(start, following)) > limit:
+        if edge > start and piece(start, following).length > limit:
             yield piece(start, edge)
             start = edge
     yield piece(start, len(flags))
 
 
-def _tokens_in(pieces: list[tuple[int, ...]]) -> int:
+def _tokens_in(pieces: list[Piece]) -> int:
     """The number of a sample's tokens that are in any of its pieces."""
-    held: set[int] = set()
-    for head_start, head_stop, start, stop, *_ in pieces:
-        held.update(range(head_start, head_stop), range(start, stop))
-    return len(held)
+    places: set[int] = set()
+    for piece in pieces:
+        places.update(range(piece.head_start, piece.head_stop), range(piece.start, piece.stop))
+    return len(places)
 
 
-def _length(ranges: Ranges) -> int:
-    return ranges[1] - ranges[0] + ranges[3] - ranges[2]
-
-
-def _windows(ranges: Ranges, limit: int, bos: NDArray[np.bool_] | None) -> Iterator[Cut]:
-    """Cut the head and the body into windows that overlap by one token.
+def _windows(piece: Piece, limit: int, bos: NDArray[np.bool_] | None) -> Iterator[Piece]:
+    """Cut `piece`, whose head starts at 0, into windows that overlap by one token.
 
     Each is attended alone, so each starts with BOS if the sample does.
     """
-    _, head, start, _ = ranges
-    total, first = _length(ranges), 0
+    head, total = piece.head_stop, piece.length
+    # `first` and `last` count the piece's own tokens: those of the head, and then the others.
+    first = 0
     while first < max(total - 1, 1):
-        place = first if first < head else start + first - head
+        place = first if first < head else piece.start + first - head
         adds_bos = int(bos is not None and not bos[place])
         last = min(first + limit - adds_bos, total)
-        body = start + max(first - head, 0), start + max(last - head, 0)
-        yield min(first, head), min(last, head), *body, adds_bos
+        yield Piece(
+            head_start=min(first, head),
+            head_stop=min(last, head),
+            start=piece.start + max(first - head, 0),
+            stop=piece.start + max(last - head, 0),
+            bos=adds_bos,
+        )
         first = max(last - 1, first + 1)
 
 
-def _count_labels(flags: NDArray[np.uint8], piece: Cut) -> int:
-    head_start, head_stop, start, stop, _ = piece
-    return int(np.count_nonzero(flags[start + (head_start == head_stop) : stop] & TRAINED))
+def _count_labels(flags: NDArray[np.uint8], piece: Piece) -> int:
+    has_head = piece.head_start < piece.head_stop
+    first_label = piece.start if has_head else piece.start + 1
+    return int(np.count_nonzero(flags[first_label : piece.stop] & TRAINED))

@@ -18,19 +18,20 @@ def best_fit(lengths: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
     slack = (capacity - lengths).astype(np.uint16 if capacity < 1 << 16 else np.int64)
     order = np.argsort(slack, kind="stable")
     packs = np.empty(len(lengths), np.int64)
+    # The open packs by their free room, as ranges of pack numbers, and those rooms in order.
     with_room: dict[int, list[range]] = defaultdict(list)
     rooms: list[int] = []
     opened = placed = 0
 
-    def file_by_room(group: range, room: int) -> None:
+    def keep_open(group: range, room: int) -> None:
         if group and room:
             if not with_room[room]:
                 insort(rooms, room)
             with_room[room].append(group)
 
     distinct, counts = np.unique(lengths, return_counts=True)
-    for length, left in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
-        while left:
+    for length, unplaced in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while unplaced:
             at = bisect_left(rooms, length)
             if at < len(rooms):
                 room = rooms[at]
@@ -39,13 +40,15 @@ def best_fit(lengths: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
                     del rooms[at]
             else:
                 room = capacity
-                group = range(opened, opened + max(left // (capacity // length), 1))
+                group = range(opened, opened + max(unplaced // (capacity // length), 1))
                 opened = group.stop
-            each = min(room // length, left)
-            used = group[: left // each]
-            count = len(used) * each
-            packs[order[placed : placed + count]] = np.arange(used.start, used.stop).repeat(each)
-            placed, left = placed + count, left - count
-            file_by_room(used, room - each * length)
-            file_by_room(group[len(used) :], room)
+            per_pack = min(room // length, unplaced)
+            used = group[: unplaced // per_pack]
+            count = len(used) * per_pack
+            items = order[placed : placed + count]
+            packs[items] = np.arange(used.start, used.stop).repeat(per_pack)
+            placed += count
+            unplaced -= count
+            keep_open(used, room - per_pack * length)
+            keep_open(group[len(used) :], room)
     return packs

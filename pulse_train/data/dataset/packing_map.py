@@ -55,6 +55,8 @@ def packing_map(
 
 
 class PackingMap:
+    """The function that `packing_map` returns: it turns a batch of records into packed rows."""
+
     def __init__(self, pretrained: Any, limit: int, options: DataOptions) -> None:
         self._arguments = pretrained, limit, options
         self._limit, self._options = limit, options
@@ -97,9 +99,9 @@ class PackingMap:
             pieces += own
             accepted += bool(own)
         self.counts.update(lost, records=len(records), accepted=accepted, samples=len(pieces))
-        if lost := +lost:
-            told = ", ".join(f"{reason}: {count}" for reason, count in lost.items())
-            _log.warning("packing_map, in a batch of %d records: %s", len(records), told)
+        losses = ", ".join(f"{reason}: {count}" for reason, count in lost.items() if count > 0)
+        if losses:
+            _log.warning("packing_map, in a batch of %d records: %s", len(records), losses)
         return self._rows(pieces)
 
     def _set_aside(self, number: int, error: BadRecord, lost: Notes) -> None:
@@ -110,6 +112,7 @@ class PackingMap:
         lost[error.reason] += 1
 
     def _pieces(self, sample: EncodedSample, lost: Notes) -> list[tuple[list[int], list[int]]]:
+        """Fit one sample to the length. Return the ids and the labels of each of its pieces."""
         flags = np.frombuffer(sample.flags, np.uint8)
         labels = np.where(flags & TRAINED, sample.ids, IGNORED)
         total = int(np.count_nonzero(flags[1:] & TRAINED))
@@ -120,7 +123,7 @@ class PackingMap:
         kept, without_labels = cut(flags, self._limit, self._options.overlong, bos)
         lost.update(
             overlong=int(not kept),
-            labels_cut=total - sum(piece[-1] for piece in kept),
+            labels_cut=total - sum(piece.labels for piece in kept),
             pieces_without_labels=without_labels if kept else 0,
         )
         pieces = []

@@ -12,6 +12,9 @@ from pulse_train.data.store.prepared import TokenizedSource
 from pulse_train.data.store.token_store import TokenStore
 from pulse_train.errors import UserError
 
+#: The places of the three sets among the shares of `--split`.
+_TRAIN, _VALIDATION, _TEST = range(3)
+
 
 @dataclass
 class StoreSelection:
@@ -31,12 +34,15 @@ class StoreSelection:
 
 @dataclass
 class SourceSelection:
+    """The records of one source that belong to one set, such as the training set."""
+
     source: DataSource
     parts: list[StoreSelection]
     #: How many records it covers, including those that were set aside.
     records: int
-    #: It covers the stores' set-aside records whose number is below this one.
-    faults_below: int
+    #: It covers the stores' set-aside records whose number is below this one. That is 0 for a set
+    #: that `--split` has made, because the training set counts them.
+    set_aside_below: int
     #: Records after the fraction that was asked for.
     not_read: int = 0
     #: Records that `--split` moved to other sets.
@@ -53,7 +59,9 @@ def select(stored: TokenizedSource) -> SourceSelection:
             chosen = np.flatnonzero(store.index["record"] + offset < kept)
             parts.append(StoreSelection(name, store, offset, chosen))
         offset += count
-    return SourceSelection(stored.source, parts, kept, kept, not_read=sum(counts) - kept)
+    return SourceSelection(
+        stored.source, parts, records=kept, set_aside_below=kept, not_read=sum(counts) - kept
+    )
 
 
 def split_selection(selection: SourceSelection, shares: list[Fraction]) -> list[SourceSelection]:
@@ -68,13 +76,14 @@ def split_selection(selection: SourceSelection, shares: list[Fraction]) -> list[
     numbers, last = np.unique(records[::-1], return_index=True)
     digests = digests[::-1][last]
     ordered = np.sort(digests)
-    sets, assigned = np.zeros(len(numbers), np.int8), 0
-    for which in (1, 2):
+    sets = np.full(len(numbers), _TRAIN, np.int8)
+    assigned = 0
+    for which in (_VALIDATION, _TEST):
         if shares[which] and assigned < len(ordered):
             wanted = assigned + max(1, round(shares[which] * len(numbers)))
             bound = ordered[min(wanted, len(ordered)) - 1]
-            sets[(digests <= bound) & (sets == 0)] = which
-            assigned = int(np.count_nonzero(sets))
+            sets[(digests <= bound) & (sets == _TRAIN)] = which
+            assigned = int(np.count_nonzero(sets != _TRAIN))
     if len(numbers) and assigned == len(numbers):
         raise UserError(
             f"--split leaves nothing of {selection.source.name} to train on: it has only "
@@ -87,11 +96,12 @@ def split_selection(selection: SourceSelection, shares: list[Fraction]) -> list[
             for part in selection.parts
         ]
 
-    unweighted = DataSource(selection.source.name)
-    return [
-        replace(selection, parts=parts(0), records=selection.records - assigned, held_out=assigned),
-        *(
-            SourceSelection(unweighted, parts(n), int(np.count_nonzero(sets == n)), 0)
-            for n in (1, 2)
-        ),
-    ]
+    def held_out(which: int) -> SourceSelection:
+        unweighted = DataSource(selection.source.name)
+        count = int(np.count_nonzero(sets == which))
+        return SourceSelection(unweighted, parts(which), records=count, set_aside_below=0)
+
+    train = replace(
+        selection, parts=parts(_TRAIN), records=selection.records - assigned, held_out=assigned
+    )
+    return [train, held_out(_VALIDATION), held_out(_TEST)]

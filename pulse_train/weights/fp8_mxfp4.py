@@ -1,5 +1,6 @@
 """Weights that are published in FP8 or MXFP4, read as if the files held them in bf16."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,9 @@ class Fp8:
     block: tuple[int, ...]
 
     def read(self, files: FileWeights, box: Box) -> Tensor:
-        grid = [-(-size // step) for size, step in zip(self.codes.shape, self.block, strict=True)]
+        grid = [
+            math.ceil(size / step) for size, step in zip(self.codes.shape, self.block, strict=True)
+        ]
         scales = files.read_whole(self.scales).float().reshape(grid)
         for axis, (wanted, step) in enumerate(zip(box, self.block, strict=True)):
             if grid[axis] > 1:
@@ -51,7 +54,7 @@ class Mxfp4:
 
     def read(self, files: FileWeights, box: Box) -> Tensor:
         experts, inputs, outputs = box
-        groups = range(inputs.start // _GROUP, -(-inputs.stop // _GROUP))
+        groups = range(inputs.start // _GROUP, math.ceil(inputs.stop / _GROUP))
         pairs = files.read_box(self.blocks, (experts, outputs, groups, range(_GROUP // 2)))
         exponents = files.read_box(self.scales, (experts, outputs, groups)).int() - 127
         codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
@@ -83,12 +86,12 @@ def expand(files: FileWeights, config: dict[str, Any]) -> None:
         if key.endswith(_OF_ACTIVATIONS):
             del tensors[key]
         elif stored.dtype in _FP8:
-            scales = _take(tensors, stored, *(key + ending for ending in _SCALES))
+            scales = _pop_scales(tensors, stored, *(key + ending for ending in _SCALES))
             encoding = Fp8(stored, scales, _block(stored, scales, config))
             tensors[key] = stored._replace(dtype=torch.bfloat16, encoding=encoding)
         elif key.endswith("_blocks"):
             name = key.removesuffix("_blocks")
-            tensors[name] = _mxfp4(tensors.pop(key), _take(tensors, stored, f"{name}_scales"))
+            tensors[name] = _mxfp4(tensors.pop(key), _pop_scales(tensors, stored, f"{name}_scales"))
 
 
 def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -98,7 +101,8 @@ def _schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _take(tensors: dict[str, StoredTensor], codes: StoredTensor, *names: str) -> StoredTensor:
+def _pop_scales(tensors: dict[str, StoredTensor], codes: StoredTensor, *names: str) -> StoredTensor:
+    """Remove and return the scales of `codes`, which have one of these `names`."""
     for name in names:
         if name in tensors:
             return tensors.pop(name)
@@ -116,8 +120,8 @@ def _block(codes: StoredTensor, scales: StoredTensor, config: dict[str, Any]) ->
         return codes.shape
     if scales.dtype is not None and scales.dtype.is_floating_point and rows:
         for height, width in [*blocks, (1, columns), (rows, columns)]:
-            if scales.shape == (*stack, -(-rows // height), -(-columns // width)):
-                return *[1] * len(stack), height, width
+            if scales.shape == (*stack, math.ceil(rows / height), math.ceil(columns / width)):
+                return (1,) * len(stack) + (height, width)
     raise UserError(
         f"{scales.file}: {scales.key} is {list(scales.shape)}. That is not one float for all of "
         f"the weight {list(codes.shape)}, for each row, or for each block of the size in the "
