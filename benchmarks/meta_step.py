@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import pulse_train
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.data.dataset.example import Example, Sample
 from pulse_train.distributed.layout import Layout
 from pulse_train.distributed.mesh import Mesh
@@ -111,13 +112,13 @@ def count(case: dict[str, Any]) -> OpCounter:
     with internals.attached(torch.device("cpu"), mesh.world.timeout):
         pretend_to_be_a_gpu(counter)
         model = model_of(case["model"], config, mesh)
-        builder = BatchBuilder(model, CrossEntropy(), config, mesh, lambda _: None)
+        builder = BatchBuilder(model, ResolvedConfig.of(config), mesh)
         samples = samples_of(case, case["model"]["vocab_size"])
         examples = [Example((Sample(*sample),)) for sample in samples]
         batches = builder.arrange(examples, training=True)
 
         def forward_steps() -> Any:
-            return builder.build(examples, batches, ["data"]).forward_steps
+            return builder.build(examples, batches, CrossEntropy(), ["data"]).forward_steps
 
         assert len(forward_steps()) == case["micro_batches"]
         settings = deepspeed_settings(config, {}, ranks, torch.device("cuda"))

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -15,16 +15,19 @@ from megatron_patches.masks import is_plainly_causal
 from megatron_patches.model import LlamaModel, LlamaModelPipe, batch_of
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.data.batching.micro_batcher import Load
+from pulse_train.data.dataset.sampler import DataPosition
 from pulse_train.errors import UserError
 from pulse_train.model.flops import training_flops
 from pulse_train.model.inputs import ModelInputs, ModelOutput
 from pulse_train.trainer.expert_loads import ExpertLoads
-from pulse_train.trainer.global_batch import AUX_LOSS, GlobalBatch, MetricSums
+from pulse_train.trainer.global_batch import AUX_LOSS, GlobalBatch, MetricSums, Totals
 
 SPLITS = {"train": "do_train", "validation": "do_valid", "test": "do_test"}
 
 
-class ScriptBatches:
+class ScriptSource:
+    """The `ExampleSource` of a script. It gives forward steps that call the script's functions."""
+
     # Megatron does not validate before the first step, and a script's data may not last.
     validates_first = False
 
@@ -60,18 +63,26 @@ class ScriptBatches:
             raise UserError("--early-stopping-patience needs validation, and the script has none.")
         self.total_steps = self._args.train_iters if "train" in self._wanted else progress.iteration
 
-    def steps(self, progress: Progress) -> Generator[GlobalBatch, None, None]:
+    @property
+    def state(self) -> DataPosition:
+        """A script has no epochs, and skips the consumed samples by itself when it resumes."""
+        return DataPosition(0, self._progress.samples)
+
+    def next_step(self) -> GlobalBatch | None:
         self._update_args()
-        while items := self._fetch("train", state.get_num_microbatches()):
-            yield self._global_batch("train", items)
-            self._update_args()
+        items = self._fetch("train", state.get_num_microbatches())
+        return self._global_batch("train", items) if items else None
+
+    def close(self) -> None:
+        """Nothing is read ahead."""
 
     def held_out(self, split: str) -> Iterator[tuple[str, Iterator[GlobalBatch]]]:
         self._update_args()
         args, each = self._args, state.started().setup.config.global_batch_size // self._rows
         if split not in self._wanted or not args.eval_iters:
             return
-        if not (items := self._fetch(split, args.eval_iters * each)):
+        items = self._fetch(split, args.eval_iters * each)
+        if not items:
             self._mesh.world.print(
                 f"WARNING: {split} is skipped: its data ran out before --eval-iters "
                 f"{args.eval_iters} global batches.",
@@ -131,12 +142,8 @@ class ScriptBatches:
         return GlobalBatch(
             forward_steps=list(forward_steps),
             metric_sums=sums,
-            samples=size,
-            tokens=0,
-            supervised_tokens=0,
-            computed_tokens=0,
-            flops=load.flops(self._flops),
-            position=(0, progress.samples + size),
+            # The tokens and the labels are counted on the device.
+            size=Totals(samples=size, flops=load.flops(self._flops)),
             origins=[f"the script's {progress.samples + 1} to {progress.samples + size}"],
         )
 

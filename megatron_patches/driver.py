@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from megatron_patches import state
 from megatron_patches.arguments import ScriptConfig, namespace_of, parse_flags, with_batch_size
-from megatron_patches.batches import SPLITS, ScriptBatches
+from megatron_patches.batches import SPLITS, ScriptSource
 from megatron_patches.model import LlamaModel, LlamaModelPipe
 from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.errors import UserError
@@ -26,10 +26,14 @@ from pulse_train.launch.environment import starts_ranks
 from pulse_train.launch.failure import reporting_failures
 from pulse_train.launch.signals import StopMonitor
 from pulse_train.launch.spawn import run_ranks
-from pulse_train.optim.schedule import batch_sizes, schedule_notes
+from pulse_train.losses.cross_entropy import CrossEntropy
+from pulse_train.optim.schedule import batch_sizes, learning_rate, schedule_notes
 from pulse_train.planning.estimator.sizes import parameter_count
-from pulse_train.trainer.run_on_engine import RunOnEngine
+from pulse_train.run.run import Run
+from pulse_train.trainer.lifetime import open_run, start_engine
+from pulse_train.trainer.rank_trainer import RankTrainer
 from pulse_train.trainer.setup import set_up
+from pulse_train.training.callbacks import Callbacks
 from pulse_train.training.loop import train_loop
 
 Function = Callable[..., Any]
@@ -108,16 +112,15 @@ def _train(
 ) -> None:
     setup, args = state.started().setup, state.get_args()
     mesh = setup.mesh
-    trainer = RunOnEngine(setup, None, json.dumps(setup.config.data_path))
+    run = open_run(setup, data_fingerprint=json.dumps(setup.resolved.data.data_path))
     mesh.world.print(parameter_count(setup.model_config))
     stage, stages = mesh.rank("pipeline"), mesh.size("pipeline")
     model = model_provider(pre_process=stage == 0, post_process=stage == stages - 1)
     _check_model(model, stages, mesh.layout.zero)
     mesh.world.print(*schedule_notes(setup.config, args.train_iters))
-    trainer.start(model)
-    progress = trainer.progress
+    engine, progress = start_engine(setup, run, model), run.progress
     args.iteration, args.consumed_train_samples = progress.iteration, progress.samples
-    args.consumed_valid_samples = _validation_samples(trainer)
+    args.consumed_valid_samples = _validation_samples(run)
     with mesh.world.together(), args.watching_reads() as read:
         try:
             loaders = dataloader_provider()
@@ -131,20 +134,26 @@ def _train(
                 f"batch that a rank skips stands for {args.micro_batch_size} x "
                 f"{mesh.size('data')} samples, one micro-batch on each data-parallel rank."
             ) from None
-    iterators = {s: it if it is None else iter(it) for s, it in zip(SPLITS, loaders, strict=True)}
-    batches = ScriptBatches(model, forward_step, iterators, progress)
-    trainer.run.plan(batches.total_steps)
-    if trainer.run.earlier_result({}):
+    iterators = {
+        split: None if loader is None else iter(loader)
+        for split, loader in zip(SPLITS, loaders, strict=True)
+    }
+    source = ScriptSource(model, forward_step, iterators, progress)
+    run.plan(source.total_steps)
+    if run.earlier_result({}):
         return
-    trainer.begin()
+    run.begin(setup.settings, setup.kernels, setup.gpu_memory)
     if "consumed_valid_samples" not in read:
-        batches.skip_validation_samples()
-    train_loop(trainer, batches, monitor)
+        source.skip_validation_samples()
+    # The script's forward steps compute their own loss, so the trainer's is never used.
+    trainer = RankTrainer(model.model, CrossEntropy(), setup.resolved, mesh, engine, progress)
+    schedule = partial(learning_rate, setup.config, total=source.total_steps)
+    train_loop(trainer, run, source, schedule, monitor, Callbacks())
 
 
-def _validation_samples(trainer: RunOnEngine) -> int:
+def _validation_samples(run: Run) -> int:
     """The rows that validation has taken so far. For an earlier release's run, work them out."""
-    progress, manifest = trainer.progress, trainer.run.resume.manifest
+    progress, manifest = run.progress, run.resume.manifest
     if progress.validation_samples is None:
         assert manifest is not None
         config, last = manifest.config, progress.validated or 0

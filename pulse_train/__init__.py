@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pulse_train.model.spec import ModelSpec
     from pulse_train.replies import Reply
     from pulse_train.results import Score, TrainResult
+    from pulse_train.trainer.api import Trainer
     from pulse_train.training.api import evaluate, train
 
 __version__ = "0.2.0"
@@ -23,6 +24,7 @@ __all__ = [
     "Score",
     "TrainConfig",
     "TrainResult",
+    "Trainer",
     "TrainingError",
     "UserError",
     "evaluate",
@@ -38,6 +40,7 @@ _HOMES = {
     "Score": "results",
     "TrainConfig": "config.runs",
     "TrainResult": "results",
+    "Trainer": "trainer.api",
     "TrainingError": "errors",
     "UserError": "errors",
     "evaluate": "training.api",

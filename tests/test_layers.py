@@ -27,6 +27,7 @@ ORDER = [
     "planning",
     "reporting",
     "trainer",
+    "evaluation",
     "training",
     "commands",
 ]

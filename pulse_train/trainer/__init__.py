@@ -1,1 +1,1 @@
-"""`Trainer`, and the way from examples to forward steps."""
+"""A model on its ranks that can be trained and scored, and the public `Trainer` around it."""

@@ -1,44 +1,35 @@
-"""From the examples of a step to the forward steps that this rank's engine runs."""
+"""From examples to the forward steps that this rank's engine runs.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import copy
+`arrange` divides the examples of all ranks into micro-batches, and keeps this rank's. `build` makes
+a forward step of each: a function that runs the model and, on the last stage, the loss.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from pulse_train.config.runs import RunOptions
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.data.batching.micro_batcher import LEAST_SAVING_ON_A_GPU, MicroBatcher, RankBatches
 from pulse_train.data.batching.prefix_tree import MicroBatch, inputs_of
-from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.example import WEIGHT, Example
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.errors import UserError
 from pulse_train.losses.base import Loss, TokenLoss
-from pulse_train.losses.preference import PreferenceLoss, SideSums
-from pulse_train.losses.recorder import Recorder
 from pulse_train.model.flops import training_flops
 from pulse_train.model.inputs import ModelInputs
 from pulse_train.model.transformer import Transformer
 from pulse_train.trainer.expert_loads import ExpertLoads
-from pulse_train.trainer.global_batch import AUX_LOSS, GlobalBatch, MetricSums
-
-#: Validation data is scored in global batches of this many micro-batches for each rank.
-_EVAL_MICRO_BATCHES = 16
-#: Log-probabilities are measured in batches of this many micro-batches for each pipeline stage.
-#: A kill loses the work on one such batch.
-_MEASURED_MICRO_BATCHES = 4
-
-#: Runs forward steps without dropout or gradients.
-Run = Callable[[Any], None]
+from pulse_train.trainer.global_batch import AUX_LOSS, GlobalBatch, MetricSums, Totals
 
 
-class _Step(NamedTuple):
-    """What the micro-batches of a step have in common."""
+class _Shared(NamedTuple):
+    """What the micro-batches of a global batch have in common."""
 
+    loss: Loss
     sums: MetricSums
     seed: str
     #: The factors for a sum of losses, and for a sum over tokens of the balancing loss.
@@ -50,72 +41,87 @@ class _Step(NamedTuple):
 
 
 class BatchBuilder:
-    def __init__(
-        self, model: Transformer, loss: Loss, options: RunOptions, mesh: Mesh, run: Run
-    ) -> None:
-        assert options.seq_length is not None
-        self._model, self._loss, self._mesh, self._run = model, loss, mesh, run
+    """Makes the forward steps of one model on one rank. It runs none of them."""
+
+    def __init__(self, model: Transformer, config: ResolvedConfig, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
         self._flops = training_flops(model.config)
-        self._capacity = options.micro_batch_size * options.seq_length
-        allowed = model.config.spec.shares_prefixes(options.seq_length)
-        self._share_prefixes = options.share_prefixes and allowed
+        #: The most tokens in a micro-batch.
+        self.capacity = config.parallel.micro_batch_size * config.data.seq_length
+        can_share = model.config.spec.shares_prefixes(config.data.seq_length)
+        self._share_prefixes = config.parallel.share_prefixes and can_share
 
     def arrange(self, examples: Sequence[Example], training: bool) -> RankBatches:
         """Divide the examples into micro-batches. This needs no device, so a thread can do it."""
         config, mesh = self._model.config, self._mesh
         batcher = MicroBatcher(
-            self._capacity,
+            self.capacity,
             mesh.layout.streams,
             config.spec.flops,
             share_prefixes=self._share_prefixes and not (training and config.noisy),
             multiple_of=mesh.cp.size * (mesh.tp.size if mesh.tp.sequence else 1),
-            least_saving=LEAST_SAVING_ON_A_GPU * (mesh.world.device.type == "cuda"),
+            least_saving=LEAST_SAVING_ON_A_GPU if mesh.world.device.type == "cuda" else 0,
         )
         return batcher.arrange(examples, mesh.stream)
+
+    def check_token_ids(self, examples: Sequence[Example]) -> None:
+        """A tokenizer may have more tokens than the model has embeddings."""
+        for example in examples:
+            for sample in example.samples:
+                highest = sample.ids.max()
+                if highest >= self._model.config.spec.vocab_size:
+                    raise UserError(f"{sample.origin}: the model has no row for token {highest}.")
 
     def build(
         self,
         examples: Sequence[Example],
-        batches: RankBatches,
-        sources: list[str],
+        arranged: RankBatches,
+        loss: Loss,
+        source_names: list[str],
         seed: str = "",
         step_loads: dict[int, Tensor] | None = None,
+        divisor: float | None = None,
     ) -> GlobalBatch:
-        """`examples` are those of all ranks, and `batches` is what `arrange` made of them.
+        """`examples` are those of all ranks, and `arranged` is what `arrange` made of them.
 
-        With `step_loads` from `count_loads`, the balancing loss is that of the whole step.
+        Their summed loss is divided by `divisor`, which is by default their own count. With the
+        `step_loads` that `routing_steps` have counted, the balancing loss is over all of them.
         """
+        self.check_token_ids(examples)
+        spec, mesh = self._model.config.spec, self._mesh
         samples = [sample for example in examples for sample in example.samples]
-        for sample in samples:
-            if (highest := sample.ids.max()) >= self._model.config.spec.vocab_size:
-                raise UserError(f"{sample.origin}: the model has no row for token {highest}.")
-        sums = MetricSums(sources, self._loss.metric_names, self._mesh.world.device)
-        if self._model.config.spec.num_experts:
-            sums.expert_loads = ExpertLoads(self._model.config.spec, self._mesh)
-        # The engine divides by this number. Multiplying by it leaves a sum over the whole step.
-        parts = len(batches.micro_batches) * self._mesh.size("data")
-        loss_scale = parts / sum(map(self._loss.count, examples))
+        sums = MetricSums(source_names, loss.metric_names, mesh.world.device)
+        if spec.num_experts:
+            sums.expert_loads = ExpertLoads(spec, mesh)
+        count = sum(map(loss.count, examples))
+        divisor = divisor or count
+        share = count / divisor
+        # The engine divides by this number. Multiplying by it leaves a sum over the whole batch.
+        parts = len(arranged.micro_batches) * mesh.size("data")
         tokens = sum(len(inputs_of(sample)) for sample in samples)
-        step = _Step(sums, seed, loss_scale, parts / tokens, tokens, step_loads)
-        forward = partial(self._forward, step)
-        return GlobalBatch(
-            forward_steps=[partial(forward, *each) for each in enumerate(batches.micro_batches)],
-            metric_sums=sums,
+        aux_scale = share * parts / tokens
+        shared = _Shared(loss, sums, seed, parts / divisor, aux_scale, tokens, step_loads)
+        weighted = (sample for sample in samples if WEIGHT in sample.values)
+        size = Totals(
             samples=len(samples),
             tokens=sum(len(sample.ids) for sample in samples),
             supervised_tokens=sum(sample.num_labels for sample in samples),
-            computed_tokens=batches.computed_tokens,
-            flops=batches.load.flops(self._flops),
-            examples=None if isinstance(self._loss, TokenLoss) else len(examples),
-            weighted=any(
-                (sample.label_weights != 1).any() for sample in samples if WEIGHT in sample.values
-            ),
-            origins=[sample.origin for sample in samples],
+            computed_tokens=arranged.computed_tokens,
+            flops=arranged.load.flops(self._flops),
+            examples=0 if isinstance(loss, TokenLoss) else len(examples),
+            weighted=any((sample.label_weights != 1).any() for sample in weighted),
         )
+        forward_steps: list[Callable[[Tensor | None], Tensor]] = [
+            partial(self._forward, shared, number, batch)
+            for number, batch in enumerate(arranged.micro_batches)
+        ]
+        return GlobalBatch(forward_steps, sums, size, [sample.origin for sample in samples], share)
 
-    def count_loads(self, batches: RankBatches, seed: str) -> dict[int, Tensor]:
-        """Run a step's forward passes ahead of it, and return the experts' loads over all ranks."""
-        model, loads = self._model, ExpertLoads(self._model.config.spec, self._mesh)
+    def routing_steps(
+        self, arranged: RankBatches, seed: str, loads: ExpertLoads
+    ) -> list[Callable[[Tensor | None], Tensor]]:
+        """Forward steps that only count, in `loads`, how many tokens each expert will get."""
+        model = self._model
 
         def route(number: int, batch: MicroBatch, hidden: Tensor | None) -> Tensor:
             # Without labels, the head has nothing to compute.
@@ -126,51 +132,22 @@ class BatchBuilder:
             loads.add(output.expert_loads)
             return inputs.copies.new_zeros(()) if model.last else output.result
 
-        self._run([partial(route, *each) for each in enumerate(batches.micro_batches)])
-        return loads.all_reduce()
-
-    def prepare(self, examples: Iterable[Example]) -> None:
-        """Show the loss the examples of a step or a set, before their forward steps run."""
-        if isinstance(self._loss, PreferenceLoss):
-            self._loss.prepare(examples, lambda them: dict(chain.from_iterable(self.measure(them))))
-
-    def eval_batches(self, corpus: Corpus, count: int | None = None) -> Iterator[GlobalBatch]:
-        """Batch the whole corpus, or its first `count` examples."""
-        lengths = corpus.example_lengths[:count]
-        self.prepare(map(corpus.example, range(len(lengths))))
-        before = np.cumsum(lengths) - lengths
-        batch = before // (_EVAL_MICRO_BATCHES * self._capacity * self._mesh.layout.streams)
-        for numbers in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(batch)) + 1):
-            examples = [corpus.example(number) for number in numbers.tolist()]
-            yield self.build(examples, self.arrange(examples, training=False), corpus.source_names)
-
-    def measure(self, examples: Iterable[Example]) -> Iterator[list[tuple[int, SideSums]]]:
-        """Yield the keys and the log-probabilities of `examples`, batch by batch, on every rank."""
-        mesh, recording, rest = self._mesh, copy(self), iter(examples)
-        room = (
-            _MEASURED_MICRO_BATCHES * self._capacity * mesh.layout.streams * mesh.size("pipeline")
-        )
-        while group := _take(rest, room):
-            recording._loss = recorder = Recorder()
-            sources = [""] * (1 + max(example.samples[0].source for example in group))
-            batch = recording.build(group, self.arrange(group, training=False), sources)
-            self._run(batch.forward_steps)
-            found = mesh.world.gather(recorder.results() if mesh.reports_loss else [])
-            yield list(chain.from_iterable(found))
+        return [partial(route, *each) for each in enumerate(arranged.micro_batches)]
 
     def inputs(
         self, batch: MicroBatch, label_weights: np.ndarray | None, seed: str, number: int
     ) -> ModelInputs:
+        """Put this rank's micro-batch `number` on the device."""
         place = f"{self._mesh.rank('data')} {number}"
         config = self._model.config
         return ModelInputs.of(batch, config.device, label_weights, seed, place, config.cp)
 
     def _forward(
-        self, step: _Step, number: int, batch: MicroBatch, hidden: Tensor | None
+        self, shared: _Shared, number: int, batch: MicroBatch, hidden: Tensor | None
     ) -> Tensor:
-        model, loss, sums = self._model, self._loss, step.sums
-        inputs = self.inputs(batch, loss.label_weights(batch), step.seed, number)
-        output = model(hidden, replace(inputs, step_loads=step.loads))
+        model, loss, sums = self._model, shared.loss, shared.sums
+        inputs = self.inputs(batch, loss.label_weights(batch), shared.seed, number)
+        output = model(hidden, replace(inputs, step_loads=shared.loads))
         if sums.expert_loads and model.training:
             sums.expert_loads.add(output.expert_loads)
         if not model.last:
@@ -181,19 +158,11 @@ class BatchBuilder:
         sums.by_example.append((batch.examples, losses))
         for name, value in metrics.items():
             sums.add(name, value, counts.get(name, len(batch.examples)))
+        scaled = total * shared.loss_scale
         if output.aux_loss is None:
-            return total * step.loss_scale
+            return scaled
         tokens = int(batch.copies.sum())
         # The micro-batches' own losses are averaged by tokens. Parts of the step's loss add up.
-        aux_loss = output.aux_loss * (tokens if step.loads is None else step.tokens)
+        aux_loss = output.aux_loss * (tokens if shared.loads is None else shared.tokens)
         sums.add(AUX_LOSS, aux_loss, tokens)
-        return total * step.loss_scale + aux_loss * (model.config.aux_loss_coef * step.aux_scale)
-
-
-def _take(examples: Iterator[Example], tokens: int) -> list[Example]:
-    """Take examples until they have this many tokens."""
-    taken = []
-    while tokens > 0 and (example := next(examples, None)):
-        taken.append(example)
-        tokens -= sum(len(sample.ids) for sample in example.samples)
-    return taken
+        return scaled + aux_loss * (model.config.aux_loss_coef * shared.aux_scale)

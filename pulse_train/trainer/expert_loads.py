@@ -1,5 +1,6 @@
 """How many of a step's tokens each expert gets."""
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -9,6 +10,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class ExpertLoads:
+    """One rank's count, over the micro-batches of a batch. It stays on the device."""
+
     def __init__(self, spec: ModelSpec, mesh: Mesh) -> None:
         self._layers, self._counts = spec.expert_layers, mesh.tp.rank == 0
         #: `[layers with experts, experts]`. The sum over all ranks has each token once.
@@ -26,10 +29,10 @@ class ExpertLoads:
 
     def all_reduce(self) -> dict[int, Tensor]:
         """Return each layer's loads `[experts]` over all ranks."""
-        dist.all_reduce(total := self.table.clone())
+        total = self.table.clone()
+        dist.all_reduce(total)
         return dict(zip(self._layers, total.float(), strict=True))
 
-    def imbalance(self, total: Tensor) -> dict[str, float]:
-        """Each layer's largest load over its mean. `total` is the flat sum of all ranks' tables."""
-        rows = zip(self._layers, total.view_as(self.table).numpy(), strict=True)
-        return {str(layer): float(row.max() / row.mean()) for layer, row in rows if row.any()}
+    def by_layer(self, total: Tensor) -> dict[int, np.ndarray]:
+        """Each layer's loads `[experts]`, given the flat sum of all ranks' tables on the host."""
+        return dict(zip(self._layers, total.view(self.table.shape).numpy(), strict=True))

@@ -1,19 +1,21 @@
-"""What the training loop runs in one step, whether our data or a Megatron script supplies it."""
+"""A batch as forward steps, and the sums that it leaves behind.
 
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Sequence
+Our own examples and a Megatron script's batches both become a `GlobalBatch`. While it runs, its
+losses and metrics add up on the device. One collective then turns them into `Totals`.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pulse_train.checkpoint.progress import Progress
 from pulse_train.data.dataset.example import Example
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.kernels.segments import to_device
-from pulse_train.results import Score
 from pulse_train.trainer.expert_loads import ExpertLoads
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ AUX_LOSS = "aux_loss"
 
 
 class MetricSums:
-    """Sums that stay on the device during a step, so that the host never waits for one."""
+    """One rank's sums. They stay on the device during a step, so that the host never waits."""
 
     def __init__(self, sources: Sequence[str], metrics: Sequence[str], device: torch.device):
         self.sources, self.metrics = list(sources), [*metrics, AUX_LOSS]
@@ -51,101 +53,120 @@ class MetricSums:
         self.table[1, column] += weight
 
 
-class MetricTotals(NamedTuple):
-    """The `MetricSums` of all ranks together."""
+class WeightedSum(NamedTuple):
+    """The numerator and the denominator of a mean."""
 
-    loss_sum: float
-    weight: float
-    #: Means. A source or a metric that got no value is left out.
-    source_losses: dict[str, float]
-    metrics: dict[str, float]
-    #: For each of the `metrics`, how many values it is the mean of.
-    metric_counts: dict[str, float]
-    extra: list[float]
-    #: By layer, the busiest expert's load over the mean load.
-    expert_imbalance: dict[str, float]
+    total: float = 0.0
+    weight: float = 0.0
+
+
+@dataclass
+class Totals:
+    """The counts, losses and metrics of some batches, summed over all ranks."""
+
+    samples: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    #: The tokens that the model has read. Shared prefixes make them fewer.
+    computed_tokens: int = 0
+    #: What training on the batches needs, without recomputation.
+    flops: float = 0
+    #: The number of examples if the loss is a mean over them, and 0 if it is one over tokens.
+    examples: int = 0
+    #: Whether the data gives some of its tokens a weight.
+    weighted: bool = False
+    loss_sums: dict[str, WeightedSum] = field(default_factory=dict)
+    metric_sums: dict[str, WeightedSum] = field(default_factory=dict)
+    #: By layer, the tokens that each expert has got, `[experts]`.
+    expert_loads: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def add(self, other: "Totals") -> None:
+        self.samples += other.samples
+        self.tokens += other.tokens
+        self.supervised_tokens += other.supervised_tokens
+        self.computed_tokens += other.computed_tokens
+        self.flops += other.flops
+        self.examples += other.examples
+        self.weighted |= other.weighted
+        _add_sums(self.loss_sums, other.loss_sums)
+        _add_sums(self.metric_sums, other.metric_sums)
+        for layer, loads in other.expert_loads.items():
+            self.expert_loads[layer] = self.expert_loads.get(layer, 0) + loads
+
+    @property
+    def weight(self) -> float:
+        """What the sum of all losses is divided by."""
+        return sum(each.weight for each in self.loss_sums.values())
+
+    @property
+    def loss(self) -> float:
+        return sum(each.total for each in self.loss_sums.values()) / self.weight
+
+    @property
+    def source_losses(self) -> dict[str, float]:
+        return _means(self.loss_sums)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return _means(self.metric_sums)
+
+    @property
+    def expert_imbalance(self) -> dict[str, float]:
+        """By layer, the busiest expert's load over the mean load."""
+        return {
+            str(layer): float(loads.max() / loads.mean())
+            for layer, loads in self.expert_loads.items()
+            if loads.any()
+        }
+
+
+def _add_sums(sums: dict[str, WeightedSum], more: Mapping[str, WeightedSum]) -> None:
+    for name, (total, weight) in more.items():
+        before = sums.get(name, WeightedSum())
+        sums[name] = WeightedSum(before.total + total, before.weight + weight)
+
+
+def _means(sums: Mapping[str, WeightedSum]) -> dict[str, float]:
+    """A source or a metric that got no value is left out."""
+    return {name: total / weight for name, (total, weight) in sums.items() if weight}
 
 
 @dataclass
 class GlobalBatch:
-    """This rank's forward steps. The counts are those of all ranks."""
+    """This rank's forward steps for a batch that all ranks work on."""
 
     forward_steps: "list[ForwardStep]"
     metric_sums: MetricSums
-    samples: int
-    tokens: int
-    supervised_tokens: int
-    computed_tokens: int
-    #: What training on the batch needs, without recomputation.
-    flops: float
-    #: The number of examples, if the loss is a mean over them and not over tokens.
-    examples: int | None = None
-    #: Whether the data gives some of its tokens a weight.
-    weighted: bool = False
-    #: The epoch and the offset at which the next step starts.
-    position: tuple[int, int] = (0, 0)
-    #: `file:line` of each sample, for the message about a loss that is not finite.
-    origins: list[str] = field(default_factory=list)
+    #: The counts that are known before the batch runs.
+    size: Totals
+    #: Where each sample comes from, for the message about a loss that is not finite.
+    origins: list[str]
+    #: The batch's weight in its step. The step's first batch has 1.
+    share: float = 1.0
 
-    def all_reduce(self, mesh: Mesh, extra: Sequence[float] = ()) -> MetricTotals:
-        """Sum the metrics, and each rank's `extra` numbers, in one collective."""
+    def all_reduce(self, mesh: Mesh, flags: Sequence[bool] = ()) -> tuple[Totals, list[bool]]:
+        """After the batch has run, sum over all ranks. The host waits for the device here.
+
+        The same collective finds out which of the `flags` are set on any rank.
+        """
         sums = self.metric_sums
         table = sums.table if mesh.reports_loss else torch.zeros_like(sums.table)
-        parts = [table.flatten(), table.new_tensor(extra)]
-        if loads := sums.expert_loads:
-            parts.append(loads.table.flatten())
-        dist.all_reduce(packed := torch.cat(parts))
-        table, extras, *total_loads = packed.cpu().split(list(map(len, parts)))
+        parts = [table.flatten(), table.new_tensor(flags)]
+        if sums.expert_loads:
+            parts.append(sums.expert_loads.table.flatten())
+        packed = torch.cat(parts)
+        dist.all_reduce(packed)
+        table, flag_counts, *loads = packed.cpu().split([len(part) for part in parts])
+
         *columns, (tokens, labels) = table.view(2, -1).T.tolist()
-        self.tokens += int(tokens)
-        self.computed_tokens += int(tokens)
-        self.supervised_tokens += int(labels)
-        losses, metrics = columns[: len(sums.sources)], columns[len(sums.sources) :]
-        return MetricTotals(
-            sum(total for total, _ in losses),
-            sum(weight for _, weight in losses),
-            _means(sums.sources, losses),
-            _means(sums.metrics, metrics),
-            {name: count for name, (_, count) in zip(sums.metrics, metrics, strict=True) if count},
-            extras.tolist(),
-            loads.imbalance(*total_loads) if loads else {},
+        values = [WeightedSum(*column) for column in columns]
+        totals = Totals(
+            tokens=int(tokens),
+            computed_tokens=int(tokens),
+            supervised_tokens=int(labels),
+            loss_sums=dict(zip(sums.sources, values[: len(sums.sources)], strict=True)),
+            metric_sums=dict(zip(sums.metrics, values[len(sums.sources) :], strict=True)),
+            expert_loads=sums.expert_loads.by_layer(*loads) if sums.expert_loads else {},
         )
-
-
-def _means(names: list[str], columns: list[list[float]]) -> dict[str, float]:
-    return {n: total / weight for n, (total, weight) in zip(names, columns, strict=True) if weight}
-
-
-class BatchSource(Protocol):
-    total_steps: int
-    #: Whether validation also runs before the first step.
-    validates_first: bool
-
-    def steps(self, progress: Progress) -> Generator[GlobalBatch, None, None]:
-        """Yield the steps that follow `progress`. If the data ends, it ends on all ranks."""
-
-    def held_out(self, split: str) -> Iterable[tuple[str, Iterable[GlobalBatch]]]:
-        """Yield the name and the batches of each set of the split `validation` or `test`."""
-
-
-def score(
-    name: str, batches: Iterable[GlobalBatch], run: Callable[[Any], None], mesh: Mesh
-) -> Score | None:
-    """Run each batch, and return the mean loss over all ranks. None if there are no batches."""
-    loss = weight = 0.0
-    samples = labels = examples = 0
-    weighted = False
-    sums, counts = defaultdict[str, float](float), defaultdict[str, float](float)
-    for batch in batches:
-        run(batch.forward_steps)
-        totals = batch.all_reduce(mesh)
-        loss, weight = loss + totals.loss_sum, weight + totals.weight
-        samples, labels = samples + batch.samples, labels + batch.supervised_tokens
-        examples, weighted = examples + (batch.examples or 0), weighted or batch.weighted
-        for metric, count in totals.metric_counts.items():
-            sums[metric] += totals.metrics[metric] * count
-            counts[metric] += count
-    metrics = {metric: sums[metric] / counts[metric] for metric in sums if metric != AUX_LOSS}
-    if not weight:
-        return None
-    return Score(name, loss / weight, samples, labels, examples or None, metrics, weighted)
+        totals.add(self.size)
+        return totals, flag_counts.bool().tolist()

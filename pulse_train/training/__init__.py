@@ -1,1 +1,1 @@
-"""The trainer. Start reading at `train.py`, and then `loop.py`."""
+"""The built-in training loop: its sources of examples, its validation and its ways to stop."""

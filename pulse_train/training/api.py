@@ -1,17 +1,14 @@
 """The public functions. They start the ranks if asked to, and import torch only in a rank."""
 
 from collections.abc import Iterable
-from dataclasses import fields
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pulse_train.config.options import amended, explicit
 from pulse_train.config.output import require_save
 from pulse_train.config.runs import EvalConfig, TrainConfig
 from pulse_train.data.readers.in_memory import GivenData, given_data
 from pulse_train.errors import TrainingError, UserError
-from pulse_train.interop.parsing import parse
 from pulse_train.launch.environment import command_process, starts_ranks
 from pulse_train.launch.openmp import limit_spinning
 from pulse_train.launch.relay import ask_parent, parent_answers
@@ -19,9 +16,8 @@ from pulse_train.launch.signals import StopMonitor
 from pulse_train.launch.spawn import received_arguments, run_command, send_result
 from pulse_train.replies import LossFunction
 from pulse_train.results import Score, TrainResult
+from pulse_train.trainer.arguments import Config, checked_config
 from pulse_train.training.callbacks import Callback, Callbacks, RemoteCallbacks
-
-Config = TypeVar("Config", TrainConfig, EvalConfig)
 
 
 def train(
@@ -78,7 +74,7 @@ def evaluate(
     with given_data("data", data) as given:
         if config.nproc and starts_ranks(config.nproc):
             return run_command("eval", config, config.nproc, (loss, given))
-        from pulse_train.training.evaluation import evaluate_as_rank
+        from pulse_train.evaluation.evaluate import evaluate_as_rank
 
         loss, given = received_arguments() or (loss, given)
         scores = evaluate_as_rank(config, loss, given)
@@ -89,16 +85,7 @@ def evaluate(
 def _checked(
     kind: type[Config], config: Any, argument: str, data: Any, loss: LossFunction | None
 ) -> Config:
-    if isinstance(config, str | PathLike):
-        shared = TrainConfig if kind is EvalConfig else None
-        config = parse(kind, [f"--config={fspath(config)}"], "pulse-train", shared)
-    elif kind is EvalConfig and isinstance(config, TrainConfig):
-        known = {field.name for field in fields(kind)}
-        config = kind(**{name: value for name, value in explicit(config).items() if name in known})
-    if not isinstance(config, kind):
-        name, given = kind.__name__, type(config).__name__
-        raise UserError(f"Give {name}(...) or the path of a YAML config, and no {given}.")
-    config = amended(config)
+    config = checked_config(kind, config)
     if loss is not None:
         config.refuse_loss_settings()
     if data is not None and (config.data_path or config.train_datasets):

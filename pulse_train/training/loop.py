@@ -1,177 +1,123 @@
-"""The training loop."""
+"""The built-in training loop, which `pulse-train train` and Megatron scripts share."""
 
-import math
 import time
+from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
-from pulse_train.distributed.device import peak_flops
-from pulse_train.errors import TrainingError
 from pulse_train.launch.signals import StopMonitor, StopReason
-from pulse_train.optim.schedule import learning_rate
 from pulse_train.reporting.reporter import NullReporter, Reporter
 from pulse_train.results import TrainResult
-from pulse_train.trainer.global_batch import BatchSource, GlobalBatch, score
-from pulse_train.trainer.run_on_engine import RunOnEngine
-from pulse_train.training.callbacks import Callbacks, Verdict
+from pulse_train.run.run import Run
+from pulse_train.trainer.rank_trainer import RankTrainer
+from pulse_train.training.callbacks import Callbacks
 from pulse_train.training.sample_replies import SampleReplies
+from pulse_train.training.sources import ExampleSource
+from pulse_train.training.stopping import Stopping
+from pulse_train.training.validation import Validation
 
 
 def train_loop(
-    trainer: RunOnEngine,
-    data: BatchSource,
+    trainer: RankTrainer,
+    run: Run,
+    source: ExampleSource,
+    learning_rate: Callable[[int], float],
     monitor: StopMonitor,
-    callbacks: Callbacks | None = None,
+    callbacks: Callbacks,
     replies: SampleReplies | None = None,
 ) -> TrainResult:
-    """Take the steps that are left, then validate, save, test and export."""
-    config, progress, total = trainer.config, trainer.progress, data.total_steps
-    world, callbacks, reporter = trainer.world, callbacks or Callbacks(), NullReporter()
-    with world.together():
-        if world.rank == 0:
-            directory = trainer.directory
-            reporter = Reporter(
-                trainer.setup.resolved, directory, world.size, progress, total, callbacks.notify
-            )
+    """Take the steps that are left, then validate, save, test and export.
 
-    def due(interval: int) -> bool:
-        return bool(interval) and progress.iteration % interval == 0
+    `learning_rate` gives the rate of each step, counted from 1.
+    """
+    config, progress, total = trainer.config, trainer.progress, source.total_steps
+    reporter = _open_reporter(run, total, callbacks)
+    validation = Validation(trainer, source, replies, reporter, monitor)
+    stopping = Stopping(config.stopping, total, progress, callbacks, trainer.world)
 
-    def sample() -> list[StopReason]:
-        return replies.report(reporter, monitor) if replies else []
-
-    with (
-        monitor.during_training(),
-        closing(reporter),
-        trainer.saving(),
-        closing(data.steps(progress)) as steps,
-    ):
-        if progress.iteration == 0 and data.validates_first:
-            _evaluate(trainer, data, "validation", 0, reporter)
-        # A stop may have cut the replies of this step short.
-        if progress.iteration < total and (progress.iteration == 0 or due(config.eval_interval)):
-            sample()
-        callbacks.agree(world)
-        while progress.iteration < total and not _early_end(trainer, callbacks):
+    with monitor.during_training(), closing(reporter), run.saving(), closing(source):
+        validation.before_training()
+        stopping.hear_callbacks()
+        while not stopping.finished:
             started = time.perf_counter()
-            batch = next(steps, None)
-            if batch is None:
+            examples = source.next_step()
+            if examples is None:
                 reporter.print(f"The training data ran out after step {progress.iteration}.")
                 break
-            metrics, stops = _step(trainer, batch, total, monitor)
-            reporter.step(metrics | _speed(trainer, batch, time.perf_counter() - started))
-            trainer.after_step()
+
+            trainer.forward_backward(examples, last=True)
+            step = trainer.optim_step(learning_rate(progress.iteration + 1), monitor.reasons)
+            progress.epoch, progress.offset = source.state
+
+            reporter.step(trainer.metrics_line(step, time.perf_counter() - started))
+            run.after_step(trainer.engine)
             if progress.iteration == total:
                 break
-            if due(config.eval_interval):
-                _evaluate(trainer, data, "validation", progress.iteration, reporter)
-                stops += sample()
-            callbacks.agree(world)
-            if callbacks.verdict is Verdict.FAILED:
-                stops.append(StopReason.CALLBACK_ERROR)
-            if due(config.exit_interval):
-                stops.append(StopReason.EXIT_INTERVAL)
-            if stops:
-                return _stop(trainer, reporter, max(stops).name)
-            best = config.load_best_model_at_end and progress.improved
-            # A last step is saved below, after its validation.
-            if (best or due(config.save_interval)) and not _early_end(trainer, callbacks):
-                trainer.save(background=True)
-        if reason := _early_end(trainer, callbacks) if progress.iteration < total else None:
-            reporter.print(f"Finishing after step {progress.iteration} of {total} ({reason}).")
-        _evaluate(trainer, data, "validation", progress.iteration, reporter)
-        trainer.save()
-        sample()
-        return _finish(trainer, data, reporter, reason)
+
+            stop_requests = list(step.stop_requests)
+            if validation.due:
+                validation.validate()
+                stop_requests += validation.sample_replies()
+            pause = stopping.reason_to_pause(stop_requests)
+            if pause is not None:
+                return _pause(trainer, run, reporter, pause)
+            # `_finish` saves the last step, after its validation.
+            if _checkpoint_is_due(run) and not stopping.finished:
+                run.save(trainer.engine, background=True)
+
+        early_finish = stopping.early_finish
+        if early_finish:
+            reporter.print(
+                f"Finishing after step {progress.iteration} of {total} ({early_finish})."
+            )
+        return _finish(trainer, run, validation, reporter, early_finish)
 
 
-def _early_end(trainer: RunOnEngine, callbacks: Callbacks) -> str | None:
-    """Why the run finishes before its last step, if it does."""
-    if trainer.progress.out_of_patience(trainer.config.early_stopping_patience):
-        return "EARLY_STOPPING"
-    return "CALLBACK" if callbacks.verdict is Verdict.FINISH else None
+def _open_reporter(run: Run, total: int, callbacks: Callbacks) -> NullReporter:
+    world, reporter = run.world, NullReporter()
+    with world.together():
+        if world.rank == 0:
+            reporter = Reporter(
+                run.config, run.directory, world.size, run.progress, total, callbacks.notify
+            )
+    return reporter
 
 
-def _stop(trainer: RunOnEngine, reporter: NullReporter, reason: str) -> TrainResult:
+def _checkpoint_is_due(run: Run) -> bool:
+    options, progress = run.config.checkpoints, run.progress
+    if options.load_best_model_at_end and progress.improved:
+        return True
+    return options.save_interval > 0 and progress.iteration % options.save_interval == 0
+
+
+def _pause(
+    trainer: RankTrainer, run: Run, reporter: NullReporter, reason: StopReason
+) -> TrainResult:
     iteration = trainer.progress.iteration
-    trainer.save()
-    reporter.end("stopped", reason)
-    reporter.print(f"Stopped after step {iteration} ({reason}). The same command resumes.")
+    run.save(trainer.engine)
+    reporter.end("stopped", reason.name)
+    reporter.print(f"Stopped after step {iteration} ({reason.name}). The same command resumes.")
     return TrainResult(iteration, finished=False, model=None)
 
 
 def _finish(
-    trainer: RunOnEngine, data: BatchSource, reporter: NullReporter, reason: str | None
+    trainer: RankTrainer,
+    run: Run,
+    validation: Validation,
+    reporter: NullReporter,
+    early_finish: str | None,
 ) -> TrainResult:
-    """Test and export the last weights, or the best."""
-    iteration = trainer.load_final_weights()
+    """Validate and save the last step. Then test and export its weights, or the best."""
+    validation.validate()
+    run.save(trainer.engine)
+    validation.sample_replies()
+    exported_step = run.final.load_weights(trainer.engine)
     # The test comes first, so that the model card has its scores.
-    _evaluate(trainer, data, "test", iteration, reporter)
-    model = trainer.export(iteration)
-    reporter.end("finished", reason)
-    if remark := trainer.remark_on(iteration):
+    validation.test(exported_step)
+    folder = run.final.export(exported_step)
+    reporter.end("finished", early_finish)
+    remark = run.final.remark_on(exported_step)
+    if remark:
         reporter.print(remark)
-    if model:
-        reporter.print(f"The model of step {iteration} is in {model}")
-    return TrainResult(trainer.progress.iteration, finished=True, model=model)
-
-
-def _step(
-    trainer: RunOnEngine, batch: GlobalBatch, total: int, monitor: StopMonitor
-) -> tuple[dict[str, Any], list[StopReason]]:
-    """Take one step. Returns its metrics, and the reasons that any rank has to stop."""
-    progress, scale = trainer.progress, trainer.engine.loss_scale
-    lr = learning_rate(trainer.config, progress.iteration + 1, total)
-    trainer.engine.accumulate(batch.forward_steps, last=True)
-    norm = trainer.engine.update(lr)
-    reasons = monitor.reasons()
-    totals = batch.all_reduce(trainer.setup.mesh, [stop in reasons for stop in StopReason])
-    loss = totals.loss_sum / totals.weight
-    # In fp16, an overflow only lowers the loss scale, until that scale has reached 1.
-    if not math.isfinite(loss) or (norm is None and (scale or 1) <= 1):
-        what = "gradient" if math.isfinite(loss) else "loss"
-        raise TrainingError(
-            f"The {what} of step {progress.iteration + 1} is not finite, and nothing of that step "
-            f"is saved. Check --lr and its samples: {', '.join(sorted(set(batch.origins)))}"
-        )
-    progress.iteration += 1
-    progress.epoch, progress.offset = batch.position
-    progress.samples += batch.samples
-    progress.tokens += batch.tokens
-    metrics: dict[str, Any] = {"iteration": progress.iteration, "loss": loss}
-    metrics |= {"grad_norm": norm, "lr": lr}
-    for count in ("samples", "tokens", "supervised_tokens", "computed_tokens"):
-        metrics[count] = getattr(batch, count)
-    if batch.examples is not None:
-        metrics["examples"] = batch.examples
-    metrics |= totals.metrics
-    if scale is not None:
-        metrics["loss_scale"] = scale
-    if len(batch.metric_sums.sources) > 1:
-        metrics["source_loss"] = totals.source_losses
-    if totals.expert_imbalance:
-        metrics["expert_imbalance"] = totals.expert_imbalance
-    return metrics, [stop for stop in StopReason if totals.extra[stop]]
-
-
-def _speed(trainer: RunOnEngine, batch: GlobalBatch, seconds: float) -> dict[str, float]:
-    """Return the speed metrics. `tflops` is for one rank, and does not count recomputation."""
-    flops = batch.flops / seconds / trainer.world.size
-    peak = peak_flops(trainer.world.device) if trainer.config.precision != "fp32" else None
-    speed = {"step_time_s": seconds, "tflops": flops / 1e12}
-    return speed | {"mfu": flops / peak} if peak else speed
-
-
-def _evaluate(
-    trainer: RunOnEngine, data: BatchSource, split: str, iteration: int, reporter: NullReporter
-) -> None:
-    progress = trainer.progress
-    if split == "validation" and progress.validated == iteration:
-        return
-    scores = []
-    for name, batches in data.held_out(split):
-        if result := score(name, batches, trainer.engine.forward, trainer.setup.mesh):
-            reporter.score(split, iteration, result)
-            scores.append(result)
-    if split == "validation" and scores:
-        progress.record_validation(scores[0].loss, scores)
+    if folder:
+        reporter.print(f"The model of step {exported_step} is in {folder}")
+    return TrainResult(trainer.progress.iteration, finished=True, model=folder)

@@ -17,30 +17,25 @@ from pulse_train.data.dataset.example import Example, Sample
 from pulse_train.data.templates.base import Template
 from pulse_train.data.templates.dialogue import reply_text
 from pulse_train.launch.signals import StopMonitor, StopReason
-from pulse_train.model.transformer import Transformer
 from pulse_train.reporting.replies import SampleReply, last_sampled
 from pulse_train.reporting.reporter import NullReporter
-from pulse_train.run.run import Run
-from pulse_train.trainer.batch_builder import BatchBuilder
+from pulse_train.trainer.rank_trainer import RankTrainer
+from pulse_train.trainer.setup import RunSetup
 from pulse_train.training.sample_prompts import Prompt
 
 
 class SampleReplies:
+    """Has the model answer `--sample-prompts`, and reports the replies."""
+
     def __init__(
-        self,
-        prompts: Sequence[Prompt],
-        template: Template,
-        trainer: Run,
-        model: Transformer,
-        builder: BatchBuilder,
+        self, prompts: Sequence[Prompt], template: Template, trainer: RankTrainer, setup: RunSetup
     ) -> None:
-        """Make this after `trainer.start`, which cuts the file of the replies back."""
-        self._prompts, self._tokenizer = prompts, template.tokenizer
-        self._trainer, self._model, self._builder = trainer, model, builder
-        source, world = trainer.setup.model_source, trainer.world
+        """Make this after `Run.begin`, which cuts the file of the replies back."""
+        self._prompts, self._tokenizer, self._trainer = prompts, template.tokenizer, trainer
+        source, world = setup.model_source, trainer.world
         settings = {"eos_token_id": source.spec.hf_config.eos_token_id} | source.generation
         self._ends = {*template.stop_ids, *stop_ids_of(settings), template.tokenizer.eos_id}
-        self._done = world.broadcast(None if world.rank else last_sampled(trainer.directory.path))
+        self._done = world.broadcast(None if world.rank else last_sampled(setup.directory.path))
 
     def report(self, reporter: NullReporter, monitor: StopMonitor) -> list[StopReason]:
         """Report the replies of the current step, unless the run has them. All ranks call this.
@@ -51,10 +46,14 @@ class SampleReplies:
         if not self._prompts or self._done == iteration:
             return []
         replies: list[list[int]] = [[] for _ in self._prompts]
-        while unfinished := self._unfinished(replies):
+        while True:
+            unfinished = self._unfinished(replies)
+            if not unfinished:
+                break
             mine = self._next_tokens(unfinished)
             tokens, reasons = zip(*trainer.world.gather((mine, monitor.reasons())), strict=True)
-            if stops := sorted(set().union(*reasons)):
+            stops = sorted(set().union(*reasons))
+            if stops:
                 return stops
             for number, token in (pair for of_rank in tokens for pair in of_rank):
                 replies[number].append(token)
@@ -65,9 +64,11 @@ class SampleReplies:
     def _unfinished(self, replies: list[list[int]]) -> list[Example]:
         """An example for each reply that goes on. Its one label stands for the next token."""
         config, examples = self._trainer.config, []
-        assert config.seq_length is not None
         for number, (prompt, reply) in enumerate(zip(self._prompts, replies, strict=True)):
-            room = min(config.sample_max_new_tokens, config.seq_length + 1 - len(prompt.ids))
+            room = min(
+                config.validation.sample_max_new_tokens,
+                config.data.seq_length + 1 - len(prompt.ids),
+            )
             if len(reply) < room and self._ends.isdisjoint(reply[-1:]):
                 ids = np.array([*prompt.ids, *reply, 0], np.int64)
                 examples.append(
@@ -77,26 +78,28 @@ class SampleReplies:
 
     def _next_tokens(self, examples: list[Example]) -> list[tuple[int, int]]:
         """The key and the likeliest next token of each example that this rank reports."""
-        model, found = self._model, list[tuple[int, int]]()
+        model, found = self._trainer.model, list[tuple[int, int]]()
 
         def forward(number: int, batch: MicroBatch, hidden: Tensor | None) -> Tensor:
             # Some rotary angles depend on the sample's length, to which the label does not count.
             lengths = [max(length - 1, 0) for length in batch.full_lengths]
-            inputs = self._builder.inputs(replace(batch, full_lengths=lengths), None, "", number)
+            inputs = self._trainer.builder.inputs(
+                replace(batch, full_lengths=lengths), None, "", number
+            )
             output = model(hidden, replace(inputs, predicts=True)).result
             if not model.last:
                 return output
-            if self._trainer.setup.mesh.reports_loss:
+            if self._trainer.mesh.reports_loss:
                 keys = [example.key for example in batch.examples]
                 found.extend(zip(keys, output.cpu().numpy()[batch.uses].tolist(), strict=True))
             return inputs.copies.new_zeros(())
 
-        batches = self._builder.arrange(examples, training=False).micro_batches
-        self._trainer.engine.forward([partial(forward, *each) for each in enumerate(batches)])
+        batches = self._trainer.builder.arrange(examples, training=False).micro_batches
+        self._trainer.forward([partial(forward, *each) for each in enumerate(batches)])
         return found
 
     def _decoded(self, prompt: Prompt, reply: list[int]) -> SampleReply:
         ended = reply[-1] in self._ends
         text = reply_text(self._tokenizer, reply[: len(reply) - ended], specials=True)
-        file = str(self._trainer.config.sample_prompts)
+        file = str(self._trainer.config.validation.sample_prompts)
         return SampleReply(file, prompt.line, prompt.text, text, ended)

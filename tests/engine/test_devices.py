@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from pulse_train import TrainConfig
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.data.dataset.example import WEIGHT, Example
 from pulse_train.data.dataset.preference_example import REJECTED, KtoExample
 from pulse_train.distributed.layout import Layout
@@ -81,9 +82,11 @@ def take_step(spec, weighted=False, loss_function=None, layout=None, **options):
         engine = Engine(model, config, settings, mesh)
         reference = defaultdict(lambda: (-1.0, -2.0), {0: (-1.0, -2.0)})
         loss = choose_loss(config, reference, loss_function)
-        builder = BatchBuilder(model, loss, config, mesh, engine.forward)
+        builder = BatchBuilder(model, ResolvedConfig.of(config), mesh)
         with watcher:
-            batch = builder.build(examples, builder.arrange(examples, training=True), ["data"])
+            batch = builder.build(
+                examples, builder.arrange(examples, training=True), loss, ["data"]
+            )
             engine.accumulate(batch.forward_steps, last=True)
             engine.update(1e-3)
             batch.all_reduce(mesh)

@@ -19,7 +19,7 @@ from pulse_train.engine import internals
 from pulse_train.engine.engine import zero_init
 from pulse_train.engine.internals import deepspeed
 from pulse_train.model.transformer import Transformer
-from pulse_train.trainer.run_on_engine import RunOnEngine
+from pulse_train.trainer.lifetime import open_run, start_engine
 from pulse_train.trainer.setup import set_up
 from tests.support.models import make_model, reference_model
 from tests.support.ranks import on_ranks
@@ -28,11 +28,9 @@ from tests.support.runs import command, exported, flags, run, train_on_rank, wit
 
 def started(settings, look):
     with set_up(TrainConfig(**settings)) as setup:
-        trainer = RunOnEngine(setup, None, None)
         with zero_init(setup.settings, setup.mesh):
             model = Transformer(setup.model_config)
-        trainer.start(model)
-        return look(model, trainer.engine)
+        return look(model, start_engine(setup, open_run(setup), model))
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -62,7 +62,7 @@ def test_a_refusal_leaves_the_ranks_alive(remote):
         raise UserError("no")
 
     refuse.__module__ = "__main__"
-    with pytest.raises(UserError, match="^no$"):
+    with pytest.raises(UserError, match=r"^no$"):
         remote.call("run", refuse)
     assert remote.call("run", lambda rank: [rank]) == [0]
 

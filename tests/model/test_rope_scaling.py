@@ -18,7 +18,7 @@ from pulse_train.model.placement import placement_of
 from pulse_train.model.registry import spec_of
 from pulse_train.model.rope_scaling import flags_to_reach, seq_length_of, with_rope_flags
 from pulse_train.model.transformer import Transformer
-from pulse_train.trainer.reference import named_reference
+from pulse_train.trainer.reference_model import named_reference
 from pulse_train.weights.model_source import resolve_model
 from tests.model.test_transformer import packed_step
 from tests.support.dialogues import random_dialogues, write_jsonl

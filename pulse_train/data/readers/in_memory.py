@@ -60,8 +60,19 @@ def read_rows(path: Path, name: str) -> Iterator[tuple[RawRecord, float]]:
         for number, line in enumerate(map(bytes.decode, file), 1):
             if len(line) > MAX_CHARACTERS:
                 raise too_large(name, number)
-            value = line if line[0] == "{" else BadRecord("bad_field", json.loads(line))
-            yield RawRecord(number, value, len(line)), file.tell() / size
+            yield RawRecord(number, raw_value(line), len(line)), file.tell() / size
+
+
+def json_lines(name: str, data: Any) -> list[str]:
+    """The lines that a file of `data` would have. `name` is its argument's name."""
+    check_kind(name, data)
+    rows = _frame_rows(name, data) if _is_a(data, "pandas", "DataFrame") else data
+    return [row_as_json(row).encode(errors="backslashreplace").decode() for row in rows]
+
+
+def raw_value(line: str) -> str | BadRecord:
+    """The `RawRecord.value` for a line of `row_as_json`."""
+    return line if line[0] == "{" else BadRecord("bad_field", json.loads(line))
 
 
 def _write(name: str, data: Any, path: Path) -> DataFile:

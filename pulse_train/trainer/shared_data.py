@@ -1,4 +1,4 @@
-"""The data that the ranks of a run read: from the flags, or given to the Python API."""
+"""Making sure that all ranks read the same data, from the flags or given to the Python API."""
 
 from pulse_train.config.data import DataOptions
 from pulse_train.data.dataset.loading import Datasets
@@ -9,7 +9,7 @@ from pulse_train.errors import UserError
 from pulse_train.run.downloads import once_per_host
 
 
-def shared_sources(options: DataOptions, world: World, given: GivenData | None) -> AllSources:
+def find_shared_files(options: DataOptions, world: World, given: GivenData | None) -> AllSources:
     """One rank on each host looks for the files. Each rank keeps the data that it was `given`."""
     found = once_per_host(world, find_sources, options, given)
     with world.together():
@@ -17,6 +17,7 @@ def shared_sources(options: DataOptions, world: World, given: GivenData | None) 
 
 
 def refuse_different_data(data: Datasets, world: World, given: GivenData | None) -> None:
+    """Every rank draws the whole step by itself, so all must have the same data."""
     mine = tuple((name, corpus.fingerprint) for name, corpus in data.corpora().items())
     if len(set(world.gather(mine))) == 1:
         return

@@ -1,12 +1,14 @@
 """Tokens that a LoRA run uses but cannot learn, because their rows are frozen."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 
-from pulse_train.config.runs import TrainConfig
-from pulse_train.data.dataset.loading import Datasets
+from pulse_train.config.adapter import LoraOptions
+from pulse_train.data.dataset.corpus import Corpus
+from pulse_train.data.templates.base import Template
 from pulse_train.errors import UserError
 from pulse_train.model.placement import TensorSlice
 from pulse_train.peft.lora import NOTHING, table_modules
@@ -18,25 +20,27 @@ _SAMPLES = 64
 
 
 def check_frozen_tokens(
-    source: ModelSource, data: Datasets, config: TrainConfig, resumes: bool
+    source: ModelSource, template: Template, corpus: Corpus, options: LoraOptions, resumes: bool
 ) -> list[str]:
     """Refuse a new adapter that could not learn its template's tokens. Returns the warnings."""
     lora, change = source.lora, source.vocabulary_change
     if lora is None or lora.saved >= set(table_modules(source.spec)):
         return []
     warnings = []
-    if change and (new := source.tokenizer.size - len(change.kept)):
+    new = source.tokenizer.size - len(change.kept) if change else 0
+    if new:
         warnings.append(f"WARNING: LoRA leaves the rows of {new} new tokens frozen. {_REMEDY}")
-    if untrained := _untrained(source) & set(data.template.special_ids):
-        numbers = range(0, len(data.train), len(data.train) // _SAMPLES + 1)
-        untrained &= {id for number in numbers for id in data.train[number].ids.tolist()}
+    untrained = _untrained(source) & set(template.special_ids)
+    if untrained:
+        numbers = range(0, len(corpus), len(corpus) // _SAMPLES + 1)
+        untrained &= {id for number in numbers for id in corpus[number].ids.tolist()}
     if untrained:
         names = " ".join(source.tokenizer.specials[id].content for id in sorted(untrained))
         fault = (
             f"The template uses {names}, which this model seems never to have been trained on, "
             f"and LoRA leaves their rows frozen. {_REMEDY}"
         )
-        if not (resumes or source.adapter or config.modules_to_save):
+        if not (resumes or source.adapter or options.modules_to_save):
             raise UserError(f"{fault} Or keep them frozen with --modules-to-save {NOTHING}.")
         warnings.append(f"WARNING: {fault}")
     return warnings
@@ -51,7 +55,8 @@ def _untrained(source: ModelSource) -> set[int]:
     spec = source.spec
     ids = [id for id in source.tokenizer.specials if id < spec.vocab_size]
     found: set[int] = set()
-    for name in [spec.embedding_weight, spec.head_weight][: 1 if spec.tied else 2]:
+    tables = [spec.embedding_weight] if spec.tied else [spec.embedding_weight, spec.head_weight]
+    for name in tables:
 
         def rows(numbers: Iterable[int], name: str = name) -> torch.Tensor:
             size = (spec.vocab_size, spec.hidden_size)
@@ -61,7 +66,8 @@ def _untrained(source: ModelSource) -> set[int]:
             return torch.cat(list(map(source.weights.read, parts))).float()
 
         special = rows(ids)
-        usual = rows(range(0, spec.vocab_size, -(-spec.vocab_size // 32))).norm(dim=1).median()
+        spread_out = range(0, spec.vocab_size, math.ceil(spec.vocab_size / 32))
+        usual = rows(spread_out).norm(dim=1).median()
         likeness = (F.normalize(special) @ F.normalize(special).T).fill_diagonal_(0).amax(1)
         suspect = (special.norm(dim=1) < 0.02 * usual) | (likeness > 0.999)
         found |= {id for id, flagged in zip(ids, suspect.tolist(), strict=True) if flagged}

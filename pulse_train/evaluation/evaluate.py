@@ -1,0 +1,167 @@
+"""What each rank of `pulse-train eval` does.
+
+Its `RankTrainer` has no engine, so there is no optimizer state and no second copy of the weights.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
+from typing import NamedTuple
+
+from pulse_train.config.megatron import ShapeOptions
+from pulse_train.config.objective import WITH_REFERENCE
+from pulse_train.config.options import explicit
+from pulse_train.config.resolved import ResolvedConfig
+from pulse_train.config.runs import EvalConfig
+from pulse_train.data.dataset.account import left_out_warning
+from pulse_train.data.dataset.loading import Datasets, load_data
+from pulse_train.data.readers.in_memory import GivenData
+from pulse_train.data.readers.sources import AllSources
+from pulse_train.distributed.layout import Layout
+from pulse_train.distributed.mesh import Mesh
+from pulse_train.distributed.world import World, join_world
+from pulse_train.errors import UserError
+from pulse_train.evaluation.record_losses import RecordLosses
+from pulse_train.losses.objectives import choose_loss
+from pulse_train.losses.preference import SideSums
+from pulse_train.model.placement import WeightSource, placement_of
+from pulse_train.model.transformer import Transformer
+from pulse_train.planning.resolve import resolve_for_scoring
+from pulse_train.replies import LossFunction
+from pulse_train.results import Score
+from pulse_train.run.downloads import fetch_model
+from pulse_train.run.newest_state import newest_model
+from pulse_train.trainer.rank_trainer import RankTrainer
+from pulse_train.trainer.reference_model import measure_missing, named_reference
+from pulse_train.trainer.setup import model_config_of
+from pulse_train.trainer.shared_data import find_shared_files, refuse_different_data
+from pulse_train.weights.model_source import ModelSource
+from pulse_train.weights.reference import Reference
+
+#: The options that describe `--model` alone, and do not apply to `--compare-with`.
+_OF_THE_FIRST_MODEL = {
+    *("revision", "tokenizer", "adapter", "quantize", "double_quant", "from_scratch"),
+    *(field.name for field in fields(ShapeOptions)),
+}
+
+
+class _ModelAndData(NamedTuple):
+    """A model that is to be scored, and the data in its own tokens."""
+
+    config: ResolvedConfig
+    source: ModelSource
+    weights: WeightSource
+    reference: Reference | None
+    data: Datasets
+
+
+def evaluate_as_rank(
+    config: EvalConfig, loss_function: LossFunction | None = None, given: GivenData | None = None
+) -> list[Score]:
+    """Score each set with `config.model`, and compare with `config.compare_with` if it is set."""
+    if config.objective in WITH_REFERENCE and not config.reference_model:
+        raise UserError(
+            f"--objective {config.objective} compares two models. Name the one that training "
+            "started from with --reference-model."
+        )
+    with join_world(config) as world, ExitStack() as stack:
+        source = stack.enter_context(newest_model(config, world))
+        other = None
+        if config.compare_with:
+            with _naming_compare_with():
+                options, already_said = _options_of_other_model(config), source.folders.notes
+                other = stack.enter_context(newest_model(options, world, already_said))
+        files = find_shared_files(config, world, given)
+        with world.together():
+            layout = Layout(
+                world.size,
+                config.tensor_model_parallel_size,
+                expert=config.expert_model_parallel_size,
+                context=config.context_parallel_size,
+            )
+            length = min(source.seq_length(), (other or source).seq_length())
+        # Both models are checked before the first one is scored.
+        first = _prepare(config, source, length, layout, files, world)
+        refuse_different_data(first.data, world, given)
+        with _naming_compare_with():
+            second = _prepare(config, other, length, layout, files, world) if other else None
+        mesh = Mesh(world, layout, config.sequence_parallel)
+        by_record = bool(config.worst or config.compare_with)
+        ours = _score(first, mesh, loss_function, by_record)
+        scores = [replace(score, worst=records.worst(config.worst)) for score, records in ours]
+        if second is None:
+            return scores
+        name, theirs = str(config.compare_with), _score(second, mesh, loss_function, by_record)
+        return [
+            replace(score, comparison=own.compare(others, name, config.most_changed))
+            for score, (_, own), (_, others) in zip(scores, ours, theirs, strict=True)
+        ]
+
+
+def _options_of_other_model(config: EvalConfig) -> EvalConfig:
+    kept = {key: value for key, value in explicit(config).items() if key not in _OF_THE_FIRST_MODEL}
+    kept["model"] = config.compare_with
+    return EvalConfig(**kept)
+
+
+@contextmanager
+def _naming_compare_with() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"--compare-with: {str(error).removeprefix('--model ')}") from None
+
+
+def _prepare(
+    options: EvalConfig,
+    source: ModelSource,
+    seq_length: int,
+    layout: Layout,
+    files: AllSources,
+    world: World,
+) -> _ModelAndData:
+    with world.together():
+        config = resolve_for_scoring(options, source, world.device, seq_length)
+        layout.check(source.spec.shape._replace(layers=1), training=False)
+        data = load_data(config.data, source.tokenizer, seq_length, files)
+    fetch_model(source, world)
+    with world.together():
+        weights = source.weights
+    name = config.objective.reference_model
+    reference = named_reference(name, source, world) if name else None
+    for line in data.describe():
+        world.print(line.replace("train:", "data:", 1), file=sys.stderr)
+    world.print(*left_out_warning(data.corpora().values()), file=sys.stderr)
+    return _ModelAndData(config, source, weights, reference, data)
+
+
+def _score(
+    scored: _ModelAndData, mesh: Mesh, loss_function: LossFunction | None, by_record: bool
+) -> list[tuple[Score, RecordLosses]]:
+    """Score each set. The model is freed on return, so two are never in memory at once."""
+    config, data = scored.config, scored.data
+    model = Transformer(model_config_of(scored.source, config, mesh))
+    reference_sums: dict[int, SideSums] = {}
+    loss = choose_loss(config.objective, reference_sums, loss_function)
+    trainer = RankTrainer(model, loss, config, mesh)
+    sets = [("data", data.train), *data.valid.items(), *data.test.items()]
+    if scored.reference:
+        _load(model, scored.reference.weights)
+        everything = [(corpus, range(corpus.example_bounds[-1])) for _, corpus in sets]
+        for _ in measure_missing(trainer, everything, reference_sums):
+            pass
+    _load(model, scored.weights)
+    results = []
+    for name, corpus in sets:
+        batches = trainer.scoring_batches(corpus)
+        records = RecordLosses(corpus, data.template, loss, mesh)
+        score = trainer.score(name, records.watching(batches) if by_record else batches)
+        if score is not None:
+            results.append((score, records))
+    return results
+
+
+def _load(model: Transformer, weights: WeightSource) -> None:
+    for parameter in model.parameters():
+        placement_of(parameter).fill(parameter.detach().view(-1), 0, weights)
