@@ -1,6 +1,7 @@
 """The layout follows the speed of the GPUs, and a step that leaves them idle gets a warning."""
 
 import re
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -64,7 +65,7 @@ def test_a_step_too_small_for_its_gpus_gets_a_size_that_is_not():
     assert "A step of 8 x 2048 tokens is too small to keep 8 GPUs busy" in warning
     size = int(re.search(r"--global-batch-size (\d+)", warning)[1])
     assert decided(eight, LLAMA_3_8B, global_batch_size=size).warning is None
-    assert decided(eight, LLAMA_3_8B, EarlierRun(config, 8, 80)).warning is None
+    assert decided(eight, LLAMA_3_8B, EarlierRun(asdict(config), 8, 80)).warning is None
     # LoRA has next to nothing to exchange.
     assert decided(eight, LLAMA_3_8B, lora_rank=16, global_batch_size=16).warning is None
 
