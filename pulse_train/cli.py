@@ -1,4 +1,7 @@
-"""The `pulse-train` command."""
+"""The `pulse-train` command: finds the subcommand, parses its flags into a config, and runs it.
+
+Each subcommand is imported only when it runs, so that `--help` does not wait for torch.
+"""
 
 import gc
 import os
@@ -75,26 +78,15 @@ def dispatch(arguments: Sequence[str]) -> None:
     if words == ["--version"]:
         print(f"pulse-train {__version__}")
         return
-    objectives = _OBJECTIVES.get(words[0], ()) if words else ()
-    assumed = {"objective": objectives[0]} if objectives else {}
-    if objectives:
-        words[0] = "train"
-    for name, command in COMMANDS.items():
+    if words and words[0] in _OBJECTIVES:
+        _run("train", words[1:], _OBJECTIVES[words[0]])
+        return
+    for name in COMMANDS:
         length = len(name.split())
         if words[:length] == name.split():
-            other = _resolve(COMMANDS["train"].config) if command.reads_train_config else None
-            kind = _resolve(command.config)
-            config = parse(
-                kind, words[length:], f"pulse-train {name}", other, _note, assumed, _measure
-            )
-            if objectives and config.objective not in objectives:
-                raise UserError(
-                    f"`pulse-train {objectives[0]}` contradicts the objective {config.objective}. "
-                    "For that one, run `pulse-train train`."
-                )
-            _resolve(command.function)(config)
+            _run(name, words[length:])
             return
-    if not words or {"-h", "--help"} & set(words[:2]):
+    if not words or "-h" in words[:2] or "--help" in words[:2]:
         print(_overview())
         return
     hint = did_you_mean(words[0], COMMANDS)
@@ -103,12 +95,28 @@ def dispatch(arguments: Sequence[str]) -> None:
     raise UserError(f"Unknown command {words[0]}.{hint} The commands are: {', '.join(COMMANDS)}.")
 
 
+def _run(name: str, flags: list[str], objectives: tuple[str, ...] = ()) -> None:
+    """Run one command. If `objectives` are given, only those are allowed, the first by default."""
+    command = COMMANDS[name]
+    train_config = _resolve(COMMANDS["train"].config) if command.reads_train_config else None
+    assumed = {"objective": objectives[0]} if objectives else {}
+    kind = _resolve(command.config)
+    config = parse(kind, flags, f"pulse-train {name}", train_config, _note, assumed, _measure)
+    if objectives and config.objective not in objectives:
+        raise UserError(
+            f"`pulse-train {objectives[0]}` contradicts the objective {config.objective}. "
+            "For that one, run `pulse-train train`."
+        )
+    _resolve(command.function)(config)
+
+
 def _note(text: str) -> None:
     if process_info().rank == 0:
         show(text, file=sys.stderr)
 
 
 def _measure(values: dict[str, Any]) -> Epoch | None:
+    """Count an epoch's examples and sequences, for a config of another tool that needs them."""
     try:
         return _resolve("commands.convert:measure_epoch")(values)
     except UserError:

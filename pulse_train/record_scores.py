@@ -4,6 +4,8 @@ from typing import TypedDict
 
 
 class RecordScore(TypedDict):
+    """A model's mean loss on one record."""
+
     file: str
     #: The line in a text file, or else the row.
     line: int
@@ -16,6 +18,8 @@ class RecordScore(TypedDict):
 
 
 class RecordChange(RecordScore):
+    """One record's loss under two models."""
+
     other_loss: float
     #: `loss - other_loss`.
     difference: float

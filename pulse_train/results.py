@@ -29,7 +29,7 @@ class Score:
 
     @property
     def perplexity(self) -> float:
-        """It is NaN for a mean over examples or a weighted mean, which have none."""
+        """`exp(loss)`. It is NaN for a mean over examples or a weighted mean, which have none."""
         if self.examples is not None or self.weighted:
             return math.nan
         return math.inf if self.loss > 700 else math.exp(self.loss)
@@ -44,6 +44,8 @@ class Score:
 
 @dataclass(frozen=True)
 class TrainResult:
+    """How a call of `train` ended."""
+
     #: The last step that has been taken.
     iteration: int
     #: False after a planned stop or a signal. The same call then resumes the run.

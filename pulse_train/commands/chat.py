@@ -1,4 +1,8 @@
-"""`pulse-train chat`."""
+"""`pulse-train chat`: talk to a model or a run in the terminal.
+
+transformers generates the replies, from the merged weights. The prompts are written by the same
+template code as in training.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -85,7 +89,7 @@ def _read_tools(name: str) -> list[dict[str, Any]]:
 
 
 def _commands(has_tools: bool) -> str:
-    answers = "/tool RESULT answers a call; " * has_tools
+    answers = "/tool RESULT answers a call; " if has_tools else ""
     return f"{answers}/reset starts again; /exit or Ctrl-D ends."
 
 
@@ -95,23 +99,27 @@ def _lines(has_tools: bool) -> Iterator[str]:
             import readline  # noqa: F401  (Importing it gives `input` line editing.)
         print(_commands(has_tools))
     with suppress(EOFError):
-        while (line := input("> " if sys.stdin.isatty() else "")) != "/exit":
+        while True:
+            line = input("> " if sys.stdin.isatty() else "")
+            if line == "/exit":
+                return
             if line.strip():
                 yield line
 
 
 def _load(source: ModelSource) -> Any:
-    """Build transformers' language model, without any tower, from the merged weights."""
+    """Build transformers' language model, without a vision encoder, from the merged weights."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     device, spec = claim_device(ProcessInfo()), source.spec
     dtype = torch.bfloat16 if has_bf16(device) else torch.float32
     state = {}
     for entry in published_entries(spec, source.merged, lambda _: dtype):
-        inner = entry.name.removeprefix(spec.prefix)
-        state["lm_head.weight" if entry.name == spec.head_weight else f"model.{inner}"] = (
-            entry.whole()
-        )
+        if entry.name == spec.head_weight:
+            name = "lm_head.weight"
+        else:
+            name = f"model.{entry.name.removeprefix(spec.prefix)}"
+        state[name] = entry.whole()
     config = deepcopy(spec.hf_config)
     config.tie_word_embeddings = spec.tied
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -156,7 +164,8 @@ def _answer(dialogue: Dialogue, model: Any, source: ModelSource, config: ChatCon
     sampling = {"temperature": config.temperature, "top_p": config.top_p, "top_k": 0}
     while dialogue.awaits_reply and left > 0:
         prompt = dialogue.prompt()
-        if (most := min(source.spec.max_length - len(prompt), left)) < 1:
+        most = min(source.spec.max_length - len(prompt), left)
+        if most < 1:
             raise BadRecord("too_long", "that is more than the model has positions for")
         # A call may consist of special tokens.
         printer = _Printer(tokenizer, stops, specials=bool(dialogue.tools))
@@ -171,7 +180,8 @@ def _answer(dialogue: Dialogue, model: Any, source: ModelSource, config: ChatCon
             do_sample=config.temperature > 0,
             **(sampling if config.temperature else {}),
         )
-        dialogue, left = dialogue.with_reply(prompt, printer.ids), left - len(printer.ids) - 1
+        dialogue = dialogue.with_reply(prompt, printer.ids)
+        left -= len(printer.ids) + 1
         if int(output[0, -1]) not in stops:
             print(f"(cut off after {most} tokens; see --max-new-tokens)", file=sys.stderr)
             break

@@ -1,4 +1,4 @@
-"""`pulse-train convert-config`."""
+"""`pulse-train convert-config`: translate a config of Axolotl, LLaMA-Factory or TRL into ours."""
 
 import sys
 from dataclasses import fields, replace
@@ -60,6 +60,7 @@ def _tool(config: ConvertConfig, given: dict[str, Any]) -> Tool:
 
 
 def _converted(tool: Tool, settings: Settings, measure: bool) -> Conversion:
+    """Convert the settings. With `measure`, read the data to turn their steps into ours."""
     conversion = convert_settings(tool, settings)
     try:
         TrainConfig(**conversion.values)

@@ -1,4 +1,4 @@
-"""`pulse-train data inspect`."""
+"""`pulse-train data inspect`: show what a run would train on, as text, as JSON or as a web page."""
 
 import json
 import os
@@ -38,16 +38,16 @@ def inspect(config: InspectConfig) -> None:
     sampler = StepSampler(
         data.train, seq_length, config.global_batch_size, config.seed, config.rampup_batch_size
     )
-    steps = (
-        sampler.steps_in(config.epochs or 1) if config.train_iters is None else config.train_iters
-    )
+    steps = config.train_iters
+    if steps is None:
+        steps = sampler.steps_in(config.epochs or 1)
     batcher = MicroBatcher(config.micro_batch_size * seq_length, share_prefixes=config.shares)
-    showing = partial(build_report, data, sampler, seq_length, batcher, steps)
-    report = showing(config.show or 0)
+    report_showing = partial(build_report, data, sampler, seq_length, batcher, steps)
+    report = report_showing(config.show or 0)
     if config.html:
         on_page = report
         if config.show is None:
-            on_page = showing(_SHOWN_ON_A_PAGE)
+            on_page = report_showing(_SHOWN_ON_A_PAGE)
         page = Path(config.html).expanduser()
         try:
             page.parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ def inspect(config: InspectConfig) -> None:
 
 
 def _refuse_foreign_page(page: Path) -> None:
-    """An earlier report may be replaced, but no other file."""
+    """Refuse to overwrite any file but an earlier report."""
     with suppress(OSError):
         if page.is_file() and page.stat().st_size:
             with page.open("rb") as file:

@@ -1,4 +1,4 @@
-"""`pulse-train data prepare`."""
+"""`pulse-train data prepare`: tokenize the data before training, perhaps in several shards."""
 
 import json
 import shlex
@@ -50,7 +50,8 @@ def prepare(config: PrepareConfig) -> None:
 def _print_account(name: str, folder: Path) -> int:
     """Print a store's account, and return its number of samples."""
     meta = json.loads((folder / "store.json").read_text())
-    reasons, first = Counter[str](), dict[str, int]()
+    reasons: Counter[str] = Counter()
+    first: dict[str, int] = {}
     for record in read_set_aside(folder):
         reasons[record.reason] += 1
         first.setdefault(record.reason, record.line)

@@ -52,7 +52,8 @@ def doctor(config: DoctorConfig) -> None:
             "started, that no firewall is between the hosts, and MASTER_ADDR. On hosts with "
             "several networks, name one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
         ) from None
-    if failed := dict.fromkeys(line.split()[1] for line in lines if line.startswith("FAIL")):
+    failed = dict.fromkeys(line.split()[1] for line in lines if line.startswith("FAIL"))
+    if failed:
         raise UserError(f"These checks have failed: {', '.join(failed)}.")
 
 
@@ -87,7 +88,8 @@ def _check_all_reduce(world: "World") -> Finding:
 
     if world.size == 1:
         return Finding("all-reduce", "skip", "needs a launcher or --nproc")
-    expected, right = world.size * (world.size + 1) / 2, True
+    expected = world.size * (world.size + 1) / 2
+    right = True
     # The first round opens the connections.
     for _ in range(2):
         values = torch.full((1 << 23,), world.rank + 1.0, device=world.device)

@@ -29,6 +29,8 @@ _GIB = 1 << 30
 
 
 class Finding(NamedTuple):
+    """The result of one check on one rank: a line of the report."""
+
     topic: str
     verdict: Verdict
     text: str

@@ -1,11 +1,10 @@
-"""`pulse-train init`."""
+"""`pulse-train init`: write a config for a model, some data and a machine, with its reasons."""
 
 import math
 import os
 import shlex
 import textwrap
 from dataclasses import fields
-from itertools import count
 from pathlib import Path
 
 import yaml
@@ -63,8 +62,12 @@ def _exists(config: InitConfig) -> UserError:
 
 def _free_run(name: str) -> str:
     """A directory that holds no run yet, since `train` would resume that."""
-    names = (f"runs/{name}" + f"-{number}" * (number > 1) for number in count(1))
-    return next(name for name in names if not os.path.lexists(name))
+    folder = f"runs/{name}"
+    number = 1
+    while os.path.lexists(folder):
+        number += 1
+        folder = f"runs/{name}-{number}"
+    return folder
 
 
 def _entries(values: dict[str, object]) -> str:

@@ -1,4 +1,4 @@
-"""`pulse-train plan`."""
+"""`pulse-train plan`: estimate the memory and the time of each parallel layout, and rank them."""
 
 import json
 import sys
@@ -23,7 +23,9 @@ from pulse_train.printing import show
 
 
 def plan(config: PlanConfig) -> None:
-    job, length_flags, remarks = job_of(config), "", list[str]()
+    job = job_of(config)
+    length_flags = ""
+    remarks: list[str] = []
     if config.longest:
         job, length_flags, remarks = _at_its_longest(job, config)
     everything = estimates(job, config)
@@ -51,7 +53,8 @@ def plan(config: PlanConfig) -> None:
 
 def _at_its_longest(job: Job, config: PlanConfig) -> tuple[Job, str, list[str]]:
     """Return the job at the longest length that fits, the flags for that, and the answer."""
-    if (length := longest(job, config)) is None:
+    length = longest(job, config)
+    if length is None:
         return replace(job, seq_length=SHORTEST), "", []
     spec = job.model.spec
     lines = [f"The longest sample that fits has about {length:,} tokens."]
@@ -60,11 +63,10 @@ def _at_its_longest(job: Job, config: PlanConfig) -> tuple[Job, str, list[str]]:
         if resident != length:
             lines[0] += f" Without offload: {f'{resident:,}' if resident else 'none'}."
     if config.rope_scaling_factor or (config.rotary_base and not config.rope_scaling):
-        rope, at_length = (
-            rope_flags(vars(config)),
-            amended(config, longest=False, seq_length=length),
-        )
-        if (allowed := with_rope_flags(spec, at_length).max_length) < length:
+        rope = rope_flags(vars(config))
+        at_length = amended(config, longest=False, seq_length=length)
+        allowed = with_rope_flags(spec, at_length).max_length
+        if allowed < length:
             lines.append(f"With {rope}, the model has only {allowed:,} positions.")
             length = allowed
     else:
@@ -95,7 +97,8 @@ def _read_data(job: Job, config: PlanConfig) -> tuple[WorkOf, RunLength]:
         folder = open_folder(config.tokenizer, "--tokenizer")
     else:
         folder = open_model(str(config.model), config.revision)
-    length, noisy = job.seq_length, config.attention_dropout or config.neftune_noise_alpha
+    length = job.seq_length
+    noisy = config.attention_dropout or config.neftune_noise_alpha
     shares = job.share_prefixes and job.model.spec.shares_prefixes(length)
     with data_sample(config, read_tokenizer(folder)) as sample:
         corpus = sample.load(config, length).train

@@ -30,6 +30,8 @@ class RunLength(NamedTuple):
 
 @dataclass
 class PlanReport:
+    """Describes the layouts that `plan` has ranked for one job."""
+
     job: Job
     config: PlanConfig
     run: RunLength | None = None
@@ -38,12 +40,13 @@ class PlanReport:
 
     def flags(self, estimate: Estimate) -> str:
         """The flags for `train`, with the global batch size, whose default differs there."""
-        config, batch = self.config, f"--global-batch-size {self.job.global_batch_size}"
-        nproc = f"--nproc {config.gpus}" * (1 < config.gpus <= config.gpus_per_node)
+        config = self.config
+        batch = f"--global-batch-size {self.job.global_batch_size}"
+        nproc = f"--nproc {config.gpus}" if 1 < config.gpus <= config.gpus_per_node else ""
         return " ".join(filter(None, [estimate.candidate.flags(), batch, nproc, self.length_flags]))
 
     def record(self, estimate: Estimate, lighter: Estimate | None) -> dict[str, object]:
-        """`lighter` is the same with only as many blocks recomputed as are needed to fit."""
+        """One layout as JSON. `lighter` is the same with the least activation checkpointing."""
         memory = estimate.memory._asdict() | {"total": estimate.memory.total}
         sent, layout = estimate.traffic._asdict(), estimate.candidate.layout
         for axis in ("expert", "context"):
@@ -56,7 +59,7 @@ class PlanReport:
             "bubble": estimate.bubble,
             "step_time_s": estimate.seconds,
             "seq_length": self.job.seq_length,
-            "save_copy": round(estimate.save_copy * self.config.async_save),
+            "save_copy": round(estimate.save_copy) if self.config.async_save else 0,
         }
         if lighter:
             record["fewer_recomputed"] = self.record(lighter, None)
@@ -87,13 +90,15 @@ class PlanReport:
         )
         if self.run:
             lengths, scale = whole_lengths(self.run.corpus), self.run.scale
-            judged = f", judged by {len(lengths):,} of them" * (scale > 1)
+            samples = f"{round(len(lengths) * scale):,} samples"
+            if scale > 1:
+                samples = f"about {samples}, judged by {len(lengths):,} of them"
             yield (
-                f"Your data: {'about ' * (scale > 1)}{round(len(lengths) * scale):,} samples"
-                f"{judged}; tokens: {lengths.mean():,.0f} on average and up to {lengths.max():,}; "
-                f"steps: {self.run.steps:,}."
+                f"Your data: {samples}; tokens: {lengths.mean():,.0f} on average and up to "
+                f"{lengths.max():,}; steps: {self.run.steps:,}."
             )
-            if over := (lengths > job.seq_length + 1).mean():
+            over = (lengths > job.seq_length + 1).mean()
+            if over:
                 yield f"{over:.1%} of the samples are longer than --seq-length."
         yield f"All figures are estimates for the busiest rank, with sizes in {unit}."
 
@@ -121,17 +126,20 @@ class PlanReport:
 
     def _remarks(self, best: Estimate) -> Iterator[str]:
         config = self.config
+        # This factor turns one rank's bytes into one host's GiB.
         on_a_host = min(config.gpus, config.gpus_per_node) / GIB
         if config.gpus > config.gpus_per_node:
             hosts = math.ceil(config.gpus / config.gpus_per_node)
             yield f"Start {config.gpus} processes on {hosts} hosts, with srun or a hostfile."
         if best.memory.host and config.device == "cuda":
-            for_state = not (best.candidate.offload_activations or config.lora_rank)
-            lora = " --lora-rank 16 needs far less." * for_state
-            check = " Check that it has the RAM." * (config.host_memory is None)
-            size = best.memory.host * on_a_host
-            yield f"Layout 1 offloads {size:.1f} GiB to a host.{check}{lora}"
-        if config.async_save and (copy := best.save_copy * on_a_host) >= 0.05:
+            line = f"Layout 1 offloads {best.memory.host * on_a_host:.1f} GiB to a host."
+            if config.host_memory is None:
+                line += " Check that it has the RAM."
+            if not (best.candidate.offload_activations or config.lora_rank):
+                line += " --lora-rank 16 needs far less."
+            yield line
+        copy = best.save_copy * on_a_host
+        if config.async_save and copy >= 0.05:
             line = f"A save in the background copies up to {copy:.1f} GiB to a host's memory"
             ram, taken = config.host_memory, best.memory.host * on_a_host
             if config.device == "cpu":
@@ -150,21 +158,26 @@ def why_nothing_fits(job: Job, config: PlanConfig, least: Estimate) -> str:
     if config.host_memory is not None:
         limits += f", and {host_room(config) / GIB:.1f} on its host,"
         needs += f", and {least.memory.host / GIB:.1f} on its host"
-    lora = "--quantize nf4" if config.lora_rank else "--lora-rank 16"
-    shorter = " or a smaller --seq-length: --longest finds the longest that fits"
+    advice = f"Try more {_ranks(config)}"
+    if not job.model.quantization:
+        advice += ", --quantize nf4" if config.lora_rank else ", --lora-rank 16"
+    if not config.longest:
+        advice += " or a smaller --seq-length: --longest finds the longest that fits"
     return (
         f"No layout fits in the {limits} that a rank has for tensors. The leanest needs {needs}:\n"
-        f"  {PlanReport(job, config).flags(least)}\nTry more {_ranks(config)}"
-        f"{'' if job.model.quantization else f', {lora}'}{shorter * (not config.longest)}."
+        f"  {PlanReport(job, config).flags(least)}\n{advice}."
     )
 
 
 def _name(estimate: Estimate) -> str:
     layout = estimate.candidate.layout
-    divided = f"experts over {layout.expert}, " * (layout.expert > 1)
-    divided += f"context over {layout.context}, " * (layout.context > 1)
-    sizes = f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}"
-    return f"{sizes}, {divided}ZeRO {layout.zero}"
+    parts = [f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {layout.data}"]
+    if layout.expert > 1:
+        parts.append(f"experts over {layout.expert}")
+    if layout.context > 1:
+        parts.append(f"context over {layout.context}")
+    parts.append(f"ZeRO {layout.zero}")
+    return ", ".join(parts)
 
 
 def _ranks(config: PlanConfig) -> str:

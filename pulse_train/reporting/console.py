@@ -20,6 +20,8 @@ _IMBALANCE = "expert_imbalance"
 
 
 class Console:
+    """Shows a run's steps and scores, in our short form or in that of Megatron's log."""
+
     def __init__(
         self,
         reports: ResolvedReports,
@@ -74,7 +76,9 @@ class Console:
             )
             self.print(f"{split} loss{which} at iteration {iteration}: {score.loss:.4f}{details}")
             return
-        fields = [f"lm loss PPL: {score.perplexity:.6E}"] * (not math.isnan(score.perplexity))
+        fields = []
+        if not math.isnan(score.perplexity):
+            fields.append(f"lm loss PPL: {score.perplexity:.6E}")
         fields += [f"{key.replace('_', ' ')}: {value:.4f}" for key, value in score.metrics.items()]
         self.print(
             f" {split} loss{which} at iteration {iteration} | lm loss value: {score.loss:.6E} |"
@@ -125,15 +129,21 @@ class Console:
             f"learning rate: {last['lr']:.3E}",
             f"global batch size: {sizes.of_step(last['iteration'])}",
             f"lm loss: {mean('loss'):.6E}",
-            *([f"loss scale: {last['loss_scale']:.1f}"] if "loss_scale" in last else []),
+        ]
+        if "loss_scale" in last:
+            fields.append(f"loss scale: {last['loss_scale']:.1f}")
+        fields += [
             f"grad norm: {norm:.3f}",
             f"number of skipped iterations: {sum(step['grad_norm'] is None for step in steps)}",
             f"samples per second: {mean('samples') / seconds:.3f}",
             f"tokens per gpu per second (tgs): {mean('tokens') / seconds / self._ranks:.3f}",
             f"TFLOPs: {mean('tflops'):.2f}",
-            *([f"MFU: {mean('mfu'):.1%}"] if "mfu" in last else []),
-            *([f"aux loss: {mean('aux_loss'):.6E}"] if "aux_loss" in last else []),
-            *([f"expert imbalance: {fmean(worst):.2f}"] if worst else []),
-            *(f"{key.replace('_', ' ')}: {mean(key):.4f}" for key in _REWARDS if key in last),
         ]
+        if "mfu" in last:
+            fields.append(f"MFU: {mean('mfu'):.1%}")
+        if "aux_loss" in last:
+            fields.append(f"aux loss: {mean('aux_loss'):.6E}")
+        if worst:
+            fields.append(f"expert imbalance: {fmean(worst):.2f}")
+        fields += [f"{key.replace('_', ' ')}: {mean(key):.4f}" for key in _REWARDS if key in last]
         return "".join(f" {field} |" for field in fields)

@@ -9,6 +9,8 @@ from pulse_train.run.logs import SAMPLES
 
 
 class SampleReply(NamedTuple):
+    """What the model has answered to one of `--sample-prompts`."""
+
     #: Where the prompt stands.
     file: str
     line: int
@@ -27,6 +29,7 @@ class SampleReply(NamedTuple):
 def last_sampled(run: Path) -> int | None:
     """The newest step of which the run has replies."""
     with suppress(FileNotFoundError):
-        if lines := (run / SAMPLES).read_bytes().splitlines():
+        lines = (run / SAMPLES).read_bytes().splitlines()
+        if lines:
             return json.loads(lines[-1])["iteration"]
     return None

@@ -35,6 +35,8 @@ class NullReporter:
 
 
 class Reporter(NullReporter):
+    """The reporter of rank 0. A tracker that fails is dropped with a warning."""
+
     def __init__(
         self,
         config: ResolvedConfig,

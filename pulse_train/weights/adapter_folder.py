@@ -81,7 +81,8 @@ class AdapterFolder:
         Without its flag, the dropout is `dropout`, or else that of the config.
         """
         rank, alpha = self.config.get("r", 8), self.config.get("lora_alpha", 8)
-        names, modules = self.weights.tensors.keys(), LoraTargets(spec)
+        names = self.weights.tensors.keys()
+        modules = LoraTargets(spec)
         stacks = tuple(self.config.get("target_parameters") or ())
 
         def adapted(module: str) -> bool:
@@ -100,7 +101,12 @@ class AdapterFolder:
         found = modules.factor_names(set(filter(adapted, modules.linear)))
         self._check_modules(modules, found)
         given = explicit(options)
-        asked = new_lora(LoraOptions(**{"lora_rank": rank, **_lora_values(options)}), spec)
+        module_flags = LoraOptions(
+            lora_rank=rank,
+            lora_target_modules=options.lora_target_modules,
+            modules_to_save=options.modules_to_save,
+        )
+        asked = new_lora(module_flags, spec)
         agreement = {
             "lora_rank": options.lora_rank == rank,
             "lora_alpha": options.lora_alpha == alpha,
@@ -194,10 +200,6 @@ class AdapterFolder:
 
 def _module_of(key: str) -> str:
     return re.sub(r"(\.lora_[AB])?\.\w+$", "", key)
-
-
-def _lora_values(options: LoraOptions) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("lora_target_modules", "modules_to_save")}
 
 
 def adapter_file(folder: ModelFolder) -> str | None:

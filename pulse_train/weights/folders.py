@@ -1,5 +1,6 @@
-"""From `--model`, `--adapter` and `--tokenizer` to folders, on this host or from the hub."""
+"""Resolves `--model`, `--adapter` and `--tokenizer` to folders, on this host or from the hub."""
 
+import zlib
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,16 @@ from pulse_train.config.runs import RunOptions, TrainConfig
 from pulse_train.data.store.cache import cache_folder
 from pulse_train.errors import UserError
 from pulse_train.hub import ModelFolder, export_hint, open_folder, open_model
-from pulse_train.run_record import has_finished, is_run
-from pulse_train.weights.adapter_folder import CONFIG, adapter_file, adapter_inside, base_of
-from pulse_train.weights.export_check import refuse_damaged_export
+from pulse_train.run_record import has_finished, is_run, read_record
+from pulse_train.weights.adapter_folder import (
+    CONFIG,
+    NOTE,
+    SUBFOLDER,
+    adapter_file,
+    adapter_inside,
+    base_of,
+)
+from pulse_train.weights.fingerprint import cached_for_file
 from pulse_train.weights.pretrained import WEIGHT_FILES
 
 
@@ -31,7 +39,7 @@ class EarlierChoices:
 
 @dataclass
 class Folders:
-    """One process of a host finds these, and sends them to the others."""
+    """The folders that a run reads. One process of a host finds them, and tells the others."""
 
     model: ModelFolder | None = None
     adapter: ModelFolder | None = None
@@ -52,55 +60,74 @@ class Folders:
 
 
 def find_folders(options: RunOptions, earlier: EarlierChoices | None = None) -> Folders:
-    """`--model` may name a model, a finished run, or an adapter, which then names its base."""
+    """Find the run's folders, and download their small files and any adapter's weights."""
     found = Folders(earlier=earlier or EarlierChoices())
-    opened = partial(open_folder, commits=found.earlier.commits)
+    commits = found.earlier.commits
     revision = options.revision
     if options.adapter:
-        name = options.adapter
-        if is_run(Path(name).expanduser()) and Path(name, "model").expanduser().is_dir():
-            _check_run(name, "--adapter", cache_folder(options))
-            name = str(Path(name, "model"))
-        found.adapter = opened(name, "--adapter")
-        found.adapter = adapter_inside(found.adapter) or found.adapter
-        base, its_revision = base_of(found.adapter)
-        revision = revision or (its_revision if base == options.model else None)
+        found.adapter = _open_adapter(options.adapter, cache_folder(options), commits)
+        base, base_revision = base_of(found.adapter)
+        if not revision and base == options.model:
+            revision = base_revision
     if options.model:
         _check_run(options.model, "--model", cache_folder(options))
-        model = found.model = open_model(options.model, revision, commits=found.earlier.commits)
-        if not (found.adapter or options.from_scratch) and (inside := adapter_inside(model)):
-            model = _adapter_or_merged(model, inside, options, found)
-        if not found.adapter and _has_adapter(model, options, found):
-            found.adapter = model
-            # transformers takes the weights beside an adapter only from a local folder.
-            if model.on_hub or not (model.has("config.json") and model.first_of(*WEIGHT_FILES)):
-                base, revision = base_of(model)
-                if not base:
-                    raise UserError(
-                        f"{options.model} names no base. Give one as --model, and --adapter."
-                    )
-                if _is_gone(base):
-                    raise UserError(
-                        f"The adapter's base {base}: no such folder. Give its new place as "
-                        "--model, and the adapter to --adapter or to `export --merge`."
-                    )
-                found.model = opened(base, "The adapter's base", revision=revision)
-            if model.has("config.json"):
-                found.notes.append(
-                    f"{model.name} has a model's and an adapter's config. As in transformers, the "
-                    f"model is the adapter on top of the weights in {found.model.name}."
-                )
+        found.model = open_model(options.model, revision, commits=commits)
+        if not found.adapter:
+            _find_adapter_in_model(found.model, options, found)
     if options.tokenizer:
-        same = options.revision if options.tokenizer == options.model else None
-        found.tokenizer = opened(options.tokenizer, "--tokenizer", revision=same)
-    if found.adapter and (file := adapter_file(found.adapter)):
-        found.adapter.fetch(file)
+        revision = options.revision if options.tokenizer == options.model else None
+        found.tokenizer = open_folder(
+            options.tokenizer, "--tokenizer", revision=revision, commits=commits
+        )
+    if found.adapter:
+        file = adapter_file(found.adapter)
+        if file:
+            found.adapter.fetch(file)
     found.notes += [
         f"{asked} is commit {commit}."
         for asked, commit in found.commits.items()
         if not asked.endswith(f"@{commit}")  # A name with its commit says that already.
     ]
     return found
+
+
+def _open_adapter(name: str, cache: Path, commits: dict[str, str]) -> ModelFolder:
+    """Resolve `--adapter`, which may also name a run or a merged export that has one inside."""
+    if is_run(Path(name).expanduser()) and Path(name, "model").expanduser().is_dir():
+        _check_run(name, "--adapter", cache)
+        name = str(Path(name, "model"))
+    folder = open_folder(name, "--adapter", commits=commits)
+    return adapter_inside(folder) or folder
+
+
+def _find_adapter_in_model(model: ModelFolder, options: RunOptions, found: Folders) -> None:
+    """If `--model` is an adapter, make it `found.adapter`, and its base `found.model`."""
+    inside = adapter_inside(model)
+    if inside and not options.from_scratch:
+        model = _adapter_or_merged(model, inside, options, found)
+    if not _has_adapter(model, options, found):
+        return
+    found.adapter = model
+    # transformers takes the weights beside an adapter only from a local folder.
+    if model.on_hub or not (model.has("config.json") and model.first_of(*WEIGHT_FILES)):
+        found.model = _open_base(model, options, found.earlier.commits)
+    if found.model and model.has("config.json"):
+        found.notes.append(
+            f"{model.name} has a model's and an adapter's config. As in transformers, the "
+            f"model is the adapter on top of the weights in {found.model.name}."
+        )
+
+
+def _open_base(adapter: ModelFolder, options: RunOptions, commits: dict[str, str]) -> ModelFolder:
+    base, revision = base_of(adapter)
+    if not base:
+        raise UserError(f"{options.model} names no base. Give one as --model, and --adapter.")
+    if _is_gone(base):
+        raise UserError(
+            f"The adapter's base {base}: no such folder. Give its new place as --model, and the "
+            "adapter to --adapter or to `export --merge`."
+        )
+    return open_folder(base, "The adapter's base", revision=revision, commits=commits)
 
 
 def _check_run(name: str, flag: str, cache: Path) -> None:
@@ -115,13 +142,16 @@ def _check_run(name: str, flag: str, cache: Path) -> None:
             f"{flag} {name} has gone on since it wrote its model/. {export_hint(name)} "
             f"For the earlier model, give {Path(name, 'model')}."
         )
-    refuse_damaged_export(run, cache)
+    _refuse_damaged_export(run, cache)
 
 
 def _adapter_or_merged(
     merged: ModelFolder, adapter: ModelFolder, options: RunOptions, found: Folders
 ) -> ModelFolder:
-    """Both are the same model. With the adapter, training keeps the method that made it."""
+    """Choose between a merged export and the adapter inside it, which are the same model.
+
+    The adapter is preferred, because further training then uses the method that made it.
+    """
     base, _ = base_of(adapter)
     if not _is_gone(base):
         return adapter
@@ -140,6 +170,7 @@ def _is_gone(base: str | None) -> bool:
 
 
 def _has_adapter(folder: ModelFolder, options: RunOptions, found: Folders) -> bool:
+    """Whether `folder` is read as an adapter. One beside a model's config may be passed over."""
     if not (folder.has(CONFIG) and folder.has("config.json")):
         return folder.has(CONFIG)
     if adapter_file(folder) and found.earlier.reads_adapter_beside_model:
@@ -147,3 +178,35 @@ def _has_adapter(folder: ModelFolder, options: RunOptions, found: Folders) -> bo
     why = "this run began without it" if adapter_file(folder) else "it has no weights"
     found.notes.append(f"WARNING: the adapter in {folder.name} is not used, as {why}.")
     return False
+
+
+def _refuse_damaged_export(run: Path, cache: Path) -> None:
+    """Refuse a run whose `model/` lacks a file, or has other weights than the run exported.
+
+    Changes to its other files may be the user's own edits.
+    """
+    model, written = run / "model", read_record(run).get("export", {}).get("files", {})
+    # Of a merged model with its adapter inside, only the adapter is read.
+    used = f"{SUBFOLDER}/" if f"{SUBFOLDER}/{NOTE}" in written else ""
+    for name, sums in written.items():
+        file = model / name
+        if not name.startswith(used) or file.name == "README.md":
+            continue
+        intact = file.is_file()
+        if intact and file.suffix == ".safetensors":
+            intact = cached_for_file(partial(_crc, file), file, "crc", cache) == str(sums["crc32"])
+        if not intact:
+            saved = any(run.glob("checkpoints/iter_*"))
+            remedy = "Its train command restores it." if saved else "Restore it from a copy."
+            raise UserError(
+                f"{file} is missing, or is not what the run exported. {remedy} To use the folder "
+                f"as it is, give {model}."
+            )
+
+
+def _crc(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        for chunk in iter(partial(file.read, 1 << 22), b""):
+            crc = zlib.crc32(chunk, crc)
+    return str(crc)

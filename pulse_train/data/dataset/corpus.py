@@ -1,4 +1,7 @@
-"""A corpus: the samples of some sources, addressed by number."""
+"""A corpus: the samples of some sources, addressed by number.
+
+It holds only tables of numbers. A sample's tokens are read from its store when it is asked for.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -55,18 +58,12 @@ class Corpus:
         self._dropout = dropout
         self._open: dict[TokenStore, None] = {}
         self.stores: list[StorePieces] = []
+        # For each store, five arrays with an entry for each piece. They are then joined.
         columns = []
         for source, selection in enumerate(selections):
             for part in selection.parts:
-                index, limits = part.store.index, np.full(len(part.chosen), limit)
-                growth = dropout.growth(part.store) if dropout else np.ones(len(index))
-                if dropout and overlong in SPLITTING:
-                    # A lower limit leaves room to grow. It is for samples that lose no label by it.
-                    lower = np.maximum(limit / growth[part.chosen], 2).astype(np.int64)
-                    is_text = (index["labels"] == index["length"] - 1)[part.chosen]
-                    limits = np.where(is_text | (overlong == "split"), lower, limits)
-                pieces = fit(part.store, part.chosen, limits, overlong)
-                part.store.close()
+                index = part.store.index
+                pieces, growth = _fit_store(part, limit, overlong, dropout)
                 entries = pieces.table["entry"]
                 owner = np.full(len(entries), len(self.stores), np.int32)
                 records = index["record"][entries] + part.offset
@@ -75,8 +72,8 @@ class Corpus:
                 )
                 self.stores.append(StorePieces(source, part, pieces))
         table, owners, records, digests, growth = map(np.concatenate, zip(*columns, strict=True))
-        sources = np.array([held.source for held in self.stores])[owners]
-        # A file that was prepared in shards has its records spread over several held.
+        sources = np.array([stored.source for stored in self.stores])[owners]
+        # A file that was prepared in shards has its records spread over several stores.
         order = np.lexsort((table["entry"], records, sources))
         self._table, self._owners = table[order], owners[order]
         #: For each sample: its record's number in its source, and the digest of its whole text.
@@ -132,14 +129,14 @@ class Corpus:
 
     @property
     def has_token_weights(self) -> bool:
-        return any(len(held.part.store.weighted) for held in self.stores)
+        return any(len(stored.part.store.weighted) for stored in self.stores)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, number: int) -> Sample:
-        held = self.stores[self._owners[number]]
-        store = self._opened(held.part.store)
+        stored = self.stores[self._owners[number]]
+        store = self._opened(stored.part.store)
         entry, head_start, head_stop, start, stop, bos, _ = self._table[number].tolist()
         tokens, flags = store.sample(entry)
         places = slice(bos), slice(head_start, head_stop), slice(start, stop)
@@ -154,7 +151,7 @@ class Corpus:
         if flags[0] & REJECTED:
             values[preference_example.REJECTED] = np.ones(len(ids), bool)
         record = int(store.index["record"][entry])
-        return Sample(ids, trained, held.source, self.origin(number), values, record)
+        return Sample(ids, trained, stored.source, self.origin(number), values, record)
 
     def example(self, number: int, seed: list[int] | None = None) -> Example:
         """The example that sample `number` forms. For training, `seed` seeds any BPE dropout."""
@@ -165,8 +162,8 @@ class Corpus:
         return Example((replace(sample, ids=ids, trained=trained),))
 
     def origin(self, number: int) -> str:
-        held = self.stores[self._owners[number]]
-        return f"{held.part.file}:{held.part.store.index['line'][self._table['entry'][number]]}"
+        stored = self.stores[self._owners[number]]
+        return f"{stored.part.file}:{stored.part.store.index['line'][self._table['entry'][number]]}"
 
     def first_pieces(self) -> NDArray[np.int64]:
         """List the samples that were not split, and the first piece of each that was."""
@@ -174,9 +171,28 @@ class Corpus:
         return np.flatnonzero(np.diff(keys, prepend=-1).any(0))
 
     def _opened(self, store: TokenStore) -> TokenStore:
-        self._open[store] = self._open.pop(store, None)
+        """Mark `store` as the one used last, and close the least recently used if need be."""
+        self._open.pop(store, None)
+        self._open[store] = None
         if len(self._open) > _OPEN_STORES:
             oldest = next(iter(self._open))
             del self._open[oldest]
             oldest.close()
         return store
+
+
+def _fit_store(
+    part: StoreSelection, limit: int, overlong: str, dropout: BpeDropout | None
+) -> tuple[Pieces, NDArray[np.float64]]:
+    """Cut a store's chosen samples to `limit`. Also return how BPE dropout may grow each one."""
+    index = part.store.index
+    limits = np.full(len(part.chosen), limit)
+    growth = dropout.growth(part.store) if dropout else np.ones(len(index))
+    if dropout and overlong in SPLITTING:
+        # A lower limit leaves room to grow. It is for samples that lose no label by it.
+        lower = np.maximum(limit / growth[part.chosen], 2).astype(np.int64)
+        is_text = (index["labels"] == index["length"] - 1)[part.chosen]
+        limits = np.where(is_text | (overlong == "split"), lower, limits)
+    pieces = fit(part.store, part.chosen, limits, overlong)
+    part.store.close()
+    return pieces, growth

@@ -34,7 +34,7 @@ class _Chunk(NamedTuple):
     edges: NDArray[np.int64]
 
 
-class Estimate(NamedTuple):
+class PackingEstimate(NamedTuple):
     """How an epoch packs, as judged by its first chunks."""
 
     packs: int
@@ -100,12 +100,12 @@ class Epoch:
         self._pack_first(self._chunks)
         return self._packs_before[-1]
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> PackingEstimate:
         """Judge the epoch by its first chunks. For a small epoch, the result is exact."""
         chunks = min(_EXAMPLES_IN_AN_ESTIMATE * self._chunks // self._size + 1, self._chunks)
         self._pack_first(chunks)
         packs, tokens = self._packs_before[chunks], self._tokens_before[chunks]
-        return Estimate(packs * self._chunks // chunks, tokens / (packs * self._capacity))
+        return PackingEstimate(packs * self._chunks // chunks, tokens / (packs * self._capacity))
 
     def _pack_first(self, chunks: int) -> None:
         for number in range(len(self._packs_before) - 1, chunks):

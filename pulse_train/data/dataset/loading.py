@@ -29,6 +29,8 @@ from pulse_train.errors import UserError
 
 @dataclass
 class Datasets:
+    """A run's training, validation and test data, and the template that tokenized them."""
+
     template: Template
     train: Corpus
     #: Scored before, during and after training.
@@ -72,8 +74,10 @@ def load_data(
     A template that writes the date writes `date`, or else the day of tokenizing.
     """
     training, valid_sources, test_sources = found or find_sources(options)
-    for name in {"train", *valid_sources} & {*test_sources} | {"train"} & {*valid_sources}:
-        raise UserError(f"Two sets are called {name}. Name one otherwise, with NAME=PATH.")
+    names = ["train", *valid_sources, *test_sources]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"Two sets are called {name}. Name one otherwise, with NAME=PATH.")
     every = chain(training, *valid_sources.values(), *test_sources.values())
     folders = {
         s.prepared: PreparedFolder(s.prepared, tokenizer, options) for s in every if s.prepared
@@ -95,12 +99,12 @@ def load_data(
     template.prepare_export({note for store in stores for note in store.meta["notes"]})
     if options.split is not None:
         shares = split_shares(options.split)
-        splits = (split_selection(each, shares) for each in train)
-        train, *held = map(list, zip(*splits, strict=True))
-        names = "validation", "test"
-        for sets, name, share, parts in zip((valid, test), names, shares[1:], held, strict=True):
-            if share:
-                sets[f"{name}-split" if name in valid | test else name] = parts
+        splits = [split_selection(selection, shares) for selection in train]
+        train = [split[0] for split in splits]
+        for place, name, sets in ((1, "validation", valid), (2, "test", test)):
+            if shares[place]:
+                free_name = f"{name}-split" if name in valid | test else name
+                sets[free_name] = [split[place] for split in splits]
 
     def corpus(name: str, selections: list[SourceSelection]) -> Corpus:
         own_dropout = dropout if name == "train" else None
@@ -151,6 +155,7 @@ def _template(
     folders: list[PreparedFolder],
     date: datetime.date | None,
 ) -> Template:
+    """The template that the prepared `folders` share, or else the one that the flags choose."""
     if not folders:
         return template_for(options, tokenizer, training, date)
     first = folders[0]
@@ -173,6 +178,7 @@ def _selections(
     encoder: RecordEncoder,
     options: DataOptions,
 ) -> list[SourceSelection]:
+    """Tokenize `sources`, unless they are prepared or cached, and select their records."""
     stored, root = [], cache_folder(options)
     for source in sources:
         if source.prepared:

@@ -15,6 +15,8 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 class PreferenceCorpus(Corpus):
+    """A corpus whose examples span several samples: a whole pair, or one labelled reply."""
+
     def __init__(self, selections: Sequence[SourceSelection], limit: int, paired: bool) -> None:
         """Unless `paired`, each side of a pair is an example by itself."""
         super().__init__(selections, limit, DROP_RECORDS)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.data.dataset.corpus import Corpus
-from pulse_train.data.dataset.epoch import Epoch, Estimate
+from pulse_train.data.dataset.epoch import Epoch, PackingEstimate
 from pulse_train.data.dataset.example import Example, Sample
 from pulse_train.data.dataset.mixture import quotas
 
@@ -33,6 +33,8 @@ class DataPosition(NamedTuple):
 
 
 class Step(NamedTuple):
+    """The examples of one optimizer step, on all ranks together."""
+
     examples: list[Example]
     #: Where the step after this one starts.
     next: DataPosition
@@ -43,6 +45,8 @@ class Step(NamedTuple):
 
 
 class StepSampler:
+    """Gives the examples of the step at any position in the data, and counts a run's steps."""
+
     def __init__(
         self,
         corpus: Corpus,
@@ -51,8 +55,10 @@ class StepSampler:
         seed: int,
         rampup: Sequence[int] | None = None,
     ) -> None:
-        self.corpus, self.batch_sizes = corpus, BatchSizes(batch_size, rampup)
-        self._capacity, self._seed = seq_length + 1, seed
+        self.corpus = corpus
+        self.batch_sizes = BatchSizes(batch_size, rampup)
+        self._capacity = seq_length + 1
+        self._seed = seed
         self._sizes = [stop - start for start, stop in pairwise(corpus.example_bounds)]
         #: How many examples an epoch draws from each source.
         self.quotas = quotas(self._sizes, corpus.shares) if corpus.shares else self._sizes
@@ -89,7 +95,12 @@ class StepSampler:
         whole, rest = divmod(Fraction(str(epochs)), 1)
         sizes = self.batch_sizes
         # Without weights, every epoch packs the same lengths, and so into as many packs.
-        counted = 1 if not self.corpus.shares else whole + 1 if exactly else self._counted
+        if not self.corpus.shares:
+            counted = 1
+        elif exactly:
+            counted = whole + 1
+        else:
+            counted = self._counted
 
         def steps_of(epoch: int, taken: int) -> int:
             if not counted:
@@ -98,11 +109,13 @@ class StepSampler:
 
         steps = epoch = 0
         while epoch < whole and steps < sizes.rampup_steps:
-            steps, epoch = steps + steps_of(epoch, steps), epoch + 1
+            steps += steps_of(epoch, steps)
+            epoch += 1
         # The counted epochs stand in turn for all later ones.
         period = max(counted, 1)
         for first in range(epoch, min(epoch + period, whole)):
-            steps += steps_of(first, steps) * -((first - whole) // period)
+            repeats = math.ceil(Fraction(whole - first, period))
+            steps += steps_of(first, steps) * repeats
         if rest:
             room = sizes.packs_in(steps + steps_of(whole, steps)) - sizes.packs_in(steps)
             steps += sizes.steps_for(math.ceil(rest * room), steps)
@@ -133,7 +146,7 @@ class StepSampler:
         return self._estimate.efficiency
 
     @cached_property
-    def _estimate(self) -> Estimate:
+    def _estimate(self) -> PackingEstimate:
         return self._epoch(0).estimate()
 
     def _count_packs(self, epoch: int) -> int:

@@ -1,5 +1,6 @@
 """Formats the data report as text for a terminal."""
 
+import math
 from typing import Any
 
 from pulse_train.data.dataset.account import describe
@@ -64,17 +65,24 @@ def _findings(facts: dict[str, Any]) -> list[str]:
     lines.append("lengths: {min} to {max} tokens, median {median}".format(**lengths))
     most = max(bin["samples"] for bin in lengths["histogram"])
     for bin in lengths["histogram"]:
-        bar = "#" * -(-_BAR * bin["samples"] // most)
+        bar = "#" * math.ceil(_BAR * bin["samples"] / most)
         lines.append(f"  {bin['from']:>6} to {bin['to']:<6} {bin['samples']:>9} {bar}".rstrip())
     return ["  " + line for line in lines]
 
 
 def _marked(sample: dict[str, Any], colour: bool) -> str:
+    """A sample's text, with its trained tokens in brackets, and in green on a terminal."""
     text, trained = "", False
     for span in sample["spans"]:
         if span["trained"] != trained:
             trained = span["trained"]
             text += "⟦" if trained else "⟧"
-        style = _GREEN * span["trained"] + _BOLD * span["special"] if colour else ""
-        text += style + visible(span["text"]) + _PLAIN * bool(style)
-    return text + "⟧" * trained
+        style = ""
+        if colour and span["trained"]:
+            style += _GREEN
+        if colour and span["special"]:
+            style += _BOLD
+        text += style + visible(span["text"])
+        if style:
+            text += _PLAIN
+    return text + "⟧" if trained else text

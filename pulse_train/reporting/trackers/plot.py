@@ -31,12 +31,16 @@ _STYLE = {
 
 
 class Panel(NamedTuple):
+    """One chart of the plot, with its curves by their names."""
+
     title: str
     curves: dict[str, Curve]
     from_zero: bool = False
 
 
 class Plot:
+    """The tracker that redraws `progress.svg` once a minute, and when the run ends."""
+
     def __init__(self, run: Path, title: str) -> None:
         self._run, self._title = run, title
         self._drawn = time.monotonic()

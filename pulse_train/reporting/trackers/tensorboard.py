@@ -13,10 +13,13 @@ from pulse_train.run.directory import RunDirectory
 
 
 class TensorBoard:
+    """The tracker that writes TensorBoard's event files."""
+
     def __init__(self, config: ResolvedConfig, directory: RunDirectory, progress: Progress) -> None:
         folder = Path(config.reports.tensorboard_dir or directory.path / "tensorboard").expanduser()
         # TensorBoard hides old events from this step on. Step 0 holds the first validation.
-        purge_step = progress.iteration + 1 if progress.iteration or progress.validated == 0 else 0
+        is_resumed = progress.iteration > 0 or progress.validated == 0
+        purge_step = progress.iteration + 1 if is_resumed else 0
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._writer = SummaryWriter(str(folder), purge_step=purge_step)
@@ -28,7 +31,7 @@ class TensorBoard:
     def log(self, series: str, iteration: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             self._writer.add_scalar(f"{series}/{name}", value, iteration)
-        # Flush now: once a checkpoint holds this step, no restart will log it purge_step.
+        # Flush now: once a checkpoint holds this step, no restart will log it again.
         self._writer.flush()
 
     def log_replies(self, iteration: int, replies: list[SampleReply]) -> None:

@@ -13,6 +13,8 @@ from pulse_train.run.directory import RunDirectory
 
 
 class Tracker(Protocol):
+    """Receives a run's numbers and sample replies, on rank 0 only."""
+
     def log(self, series: str, iteration: int, values: dict[str, float]) -> None:
         """`series` is `train`, `validation`, `validation/NAME` or the same for `test`."""
 

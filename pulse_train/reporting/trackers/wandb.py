@@ -16,6 +16,8 @@ from pulse_train.run.directory import RunDirectory
 
 
 class WeightsAndBiases:
+    """The tracker that logs to one W&B run, which a resumed run continues."""
+
     def __init__(self, config: ResolvedConfig, directory: RunDirectory, progress: Progress) -> None:
         path = directory.path.resolve()
         # W&B cannot delete logged steps, so a step that runs again after a resume is not sent.
@@ -26,7 +28,9 @@ class WeightsAndBiases:
             self._sent = json.loads(self._file.read_text())
         before = self._sent.get("run_id", directory.record["id"])
         run_id = os.environ.get("WANDB_RUN_ID") or before
-        self._sent = (self._sent if run_id == before else {}) | {"run_id": run_id}
+        if run_id != before:
+            self._sent = {}
+        self._sent["run_id"] = run_id
         try:
             self._run = wandb.init(
                 id=run_id,
