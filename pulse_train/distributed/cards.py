@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Card(NamedTuple):
+    """The speeds of one kind of GPU."""
+
     #: The peak in dense 16-bit products with fp32 sums.
     tflops: float
     #: The GB a second that a collective sends to another GPU of the host: about two thirds of

@@ -19,6 +19,8 @@ Shares = Sequence[range]
 
 @dataclass(frozen=True)
 class ContextParallel:
+    """This rank's place among those that divide a micro-batch's tokens, and their collectives."""
+
     rank: int = 0
     size: int = 1
     group: Any = None
@@ -86,6 +88,8 @@ _Collective = Callable[[Tensor, Shares, ContextParallel], Tensor]
 
 
 class _Exchange(torch.autograd.Function):
+    """One all-to-all forward, and its adjoint backward."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -104,9 +108,12 @@ class _Exchange(torch.autograd.Function):
 
 
 class _Sum(torch.autograd.Function):
+    """An all-reduce forward, and nothing backward."""
+
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: Any) -> Tensor:
-        dist.all_reduce(total := term.clone(memory_format=torch.contiguous_format), group=group)
+        total = term.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod

@@ -18,6 +18,8 @@ Experts = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class ExpertParallel:
+    """This rank's place among those that divide the experts, and their exchange of tokens."""
+
     rank: int = 0
     size: int = 1
     group: Any = None

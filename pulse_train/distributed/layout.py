@@ -35,6 +35,8 @@ class ModelShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The number of ranks in all, how many lie along each axis, and the ZeRO stage."""
+
     world: int = 1
     tensor: int = 1
     pipeline: int = 1
@@ -55,16 +57,21 @@ class Layout:
         return self.data // self.context
 
     def flags(self, training: bool = True, replaces: "Layout | None" = None) -> str:
-        """Only training has a pipeline and a ZeRO stage. They undo the flags of `replaces`."""
+        """The flags that give this layout. Only training has a pipeline and a ZeRO stage.
+
+        An expert or context size of 1 is left out, unless it must undo that of `replaces`.
+        """
         other = replaces or self
-        further = f"--expert-model-parallel-size {self.expert} " * (self.expert * other.expert > 1)
-        further += f"--context-parallel-size {self.context} " * (self.context * other.context > 1)
-        if not training:
-            return f"--tensor-model-parallel-size {self.tensor} {further}".strip()
-        return (
-            f"--tensor-model-parallel-size {self.tensor} "
-            f"--pipeline-model-parallel-size {self.pipeline} {further}--zero-stage {self.zero}"
-        )
+        flags = [f"--tensor-model-parallel-size {self.tensor}"]
+        if training:
+            flags.append(f"--pipeline-model-parallel-size {self.pipeline}")
+        if self.expert > 1 or other.expert > 1:
+            flags.append(f"--expert-model-parallel-size {self.expert}")
+        if self.context > 1 or other.context > 1:
+            flags.append(f"--context-parallel-size {self.context}")
+        if training:
+            flags.append(f"--zero-stage {self.zero}")
+        return " ".join(flags)
 
     def fault(self, shape: ModelShape) -> str | None:
         """Say why this layout cannot train a model of this shape. None if it can."""
@@ -85,7 +92,7 @@ class Layout:
                 f"--context-parallel-size {self.context} does not divide the number of "
                 f"data-parallel ranks, {self.data}"
             )
-        if self.tensor * self.context > shape.heads > 0 and self.context > 1:
+        if self.context > 1 and shape.heads and self.tensor * self.context > shape.heads:
             return (
                 f"--context-parallel-size {self.context} times --tensor-model-parallel-size "
                 f"{self.tensor} exceeds the {shape.heads} attention heads"
@@ -103,8 +110,11 @@ class Layout:
             nearest = [other for other in nearest if other.expert == 1]
         if self.context == 1:
             nearest = [other for other in nearest if other.context == 1]
-        kinds = {other._sizes: other for other in reversed(nearest)}
-        offers = [other.flags(training, self) for other in nearest if other in kinds.values()][:3]
+        # Of layouts that differ only in their ZeRO stage, the nearest is enough.
+        by_sizes: dict[tuple[int, ...], Layout] = {}
+        for other in nearest:
+            by_sizes.setdefault(other._sizes, other)
+        offers = [other.flags(training, self) for other in by_sizes.values()][:3]
         world = self.tensor * self.pipeline * lcm(self.expert, self.context)
         shares_weights = self.expert > 1 or self.context > 1
         wider = replace(self, world=world, zero=self.zero or int(shares_weights))

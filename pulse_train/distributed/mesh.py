@@ -19,6 +19,8 @@ MODEL_AXES = tuple(axis for axis in AXES if axis != "data")
 
 
 class Mesh:
+    """This rank's position in the layout, and the process groups that it belongs to."""
+
     def __init__(self, world: World, layout: Layout, sequence_parallel: bool) -> None:
         self.world, self.layout = world, layout
         #: The global rank at each position. The dimensions are in the order of `AXES`.

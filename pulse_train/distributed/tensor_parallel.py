@@ -35,6 +35,8 @@ def share_of(count: int, rank: int, size: int) -> range:
 
 @dataclass(frozen=True)
 class TensorParallel:
+    """This rank's place among those that split each layer, and their collectives."""
+
     rank: int = 0
     size: int = 1
     group: Any = None

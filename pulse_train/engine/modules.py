@@ -71,7 +71,8 @@ class PipelineStage(deepspeed.PipelineModule):
     def ready(self) -> None:
         """Call this after all parameters have been frozen or not, and before the engine starts."""
         model = self.model
-        if model.last and (table := model.tied_table()) is not None:
+        table = model.tied_table()
+        if model.last and table is not None:
             internals.count_on_other_stage(table)
         # ZeRO takes the norm of each optimizer group across the stages, so every stage needs both
         # groups; and the first stage's output needs a gradient even if nothing in it trains.
@@ -95,7 +96,10 @@ def _trained_by_deepspeed(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _anchored(result: Tensor, anchors: nn.ParameterList) -> Tensor:
-    return result + 0 * sum(map(Tensor.sum, anchors)) if anchors else result
+    """Give the `anchors` a gradient of zero, by adding nothing to `result`."""
+    if not anchors:
+        return result
+    return result + 0 * sum(anchor.sum() for anchor in anchors)
 
 
 def _anchor(role: ParameterRole, dtype: torch.dtype, device: torch.device) -> nn.Parameter:

@@ -6,6 +6,8 @@ from pulse_train.distributed.mesh import MODEL_AXES, Mesh
 
 
 class Mpu:
+    """Megatron's "model parallel unit": the getters for ranks, sizes and process groups."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
 

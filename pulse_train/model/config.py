@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -11,18 +11,16 @@ from pulse_train.distributed.context_parallel import ContextParallel
 from pulse_train.distributed.expert_parallel import ExpertParallel
 from pulse_train.distributed.layout import Shard
 from pulse_train.distributed.tensor_parallel import TensorParallel
+from pulse_train.model.architecture import Architecture
 from pulse_train.model.placement import ExpertStack, Placement, TensorSlice, new_parameter, whole
 from pulse_train.model.roles import Initializer, ParameterRole, usual_init
-
-if TYPE_CHECKING:
-    from pulse_train.model.spec import ModelSpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """Modules have their names in a transformers model here, since PEFT uses those."""
+    """A LoRA adapter's settings. Modules are named as in a transformers model, as PEFT does."""
 
     rank: int
     scale: float
@@ -51,13 +49,15 @@ class Quantizer(Protocol):
 
 @dataclass(frozen=True)
 class ModelConfig:
-    spec: "ModelSpec"
+    """What every layer is built with. It also allocates the layers' parameters."""
+
+    spec: Architecture
     tp: TensorParallel = field(default_factory=TensorParallel)
     dtype: torch.dtype = torch.float32
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     attention_dropout: float = 0.0
     hidden_dropout: float = 0.0
-    #: Keep only each block's input, and compute the block again in the backward pass.
+    #: Activation checkpointing: keep only each block's input, and run the block again for backward.
     recompute: bool = False
     lora: LoraConfig | None = None
     quantization: Quantizer | None = None
@@ -66,10 +66,11 @@ class ModelConfig:
     aux_loss_coef: float = 0.0
     ep: ExpertParallel = field(default_factory=ExpertParallel)
     cp: ContextParallel = field(default_factory=ContextParallel)
-    #: With `recompute`: for only so many of a stage's blocks, the rows in a tile of the MLP (0 for
-    #: all), and whether the blocks' inputs leave the device.
+    #: With `recompute`: how many of a stage's blocks it applies to. None means all.
     recompute_layers: int | None = None
+    #: With `recompute`: the rows that the MLP works on at a time. 0 means all.
     tile_size: int = 0
+    #: With `recompute`: whether the blocks' inputs leave the device until the backward pass.
     offload: bool = False
 
     def parameter(

@@ -8,10 +8,10 @@ from torch import nn
 from pulse_train.data.batching.micro_batcher import FlopCounts
 from pulse_train.distributed.expert_parallel import ExpertParallel
 from pulse_train.distributed.tensor_parallel import TensorParallel
+from pulse_train.model.architecture import Architecture
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.placement import placement_of
 from pulse_train.model.roles import ParameterRole
-from pulse_train.model.spec import ModelSpec
 from pulse_train.model.transformer import Transformer
 
 
@@ -41,7 +41,7 @@ def training_flops(config: ModelConfig) -> FlopCounts:
     return FlopCounts(token, pair, label)
 
 
-def _product_flops(weight: nn.Parameter, spec: ModelSpec) -> float:
+def _product_flops(weight: nn.Parameter, spec: Architecture) -> float:
     """The FLOPs of one product with `weight` for one token, which passes only some experts."""
     if "expert" in placement_of(weight).shards:
         return 2 * weight.numel() * spec.experts_per_token / spec.num_experts

@@ -20,6 +20,8 @@ PINNED_BYTES = 1 << 25
 
 
 class Offloaded(ABC):
+    """One block's input while it is away from the device."""
+
     def __init__(self, values: Tensor, earlier: "Offloaded | None") -> None:
         """`earlier` is the input of the block before, in the same micro-batch."""
         self._earlier, self._shape, self._dtype = earlier, values.shape, values.dtype

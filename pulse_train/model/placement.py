@@ -44,6 +44,8 @@ class TensorSlice(NamedTuple):
 
 
 class WeightSource(Protocol):
+    """Where values come from: a model's files, a checkpoint, an adapter or random numbers."""
+
     def read(self, part: TensorSlice) -> Tensor:
         """Return the values of `part` on the CPU, in the type in which they are stored."""
 
@@ -111,7 +113,8 @@ def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
     width = math.prod(shape[1:])
     while start < stop:
         row, offset = divmod(start, width)
-        if rows := 0 if offset else (stop - start) // width:
+        rows = (stop - start) // width
+        if offset == 0 and rows > 0:
             yield range(row, row + rows), *whole(shape[1:])
             start += rows * width
         else:

@@ -1,10 +1,11 @@
-"""A block that keeps only its input, and is computed again in the backward pass.
+"""Activation checkpointing: a block keeps only its input, and runs again in the backward pass.
 
 Attention needs all rows at once. The rest of a block treats each row alone, so it runs tile by
 tile, and the backward pass holds the activations of one tile at a time. Each part still runs only
 twice. With torch's `checkpoint`, the tiles would either keep their inputs or run a third time.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import count, pairwise
@@ -20,7 +21,10 @@ from pulse_train.model.offload import offload
 
 
 class RecomputedBlock(nn.Module):
-    """ZeRO 3 gathers this module's weights as one, so ranks may differ in their number of tiles."""
+    """A `TransformerBlock` under activation checkpointing.
+
+    ZeRO 3 gathers this module's weights as one, so ranks may differ in their number of tiles.
+    """
 
     def __init__(self, config: ModelConfig, block: TransformerBlock) -> None:
         super().__init__()
@@ -55,8 +59,9 @@ class RecomputedBlock(nn.Module):
 
 def _tiles(rows: int, size: int) -> list[slice]:
     """Cut `rows` into equal tiles of at most `size`."""
-    tiles = max(-(-rows // size), 1) if size else 1
-    return [slice(*edges) for edges in pairwise(n * rows // tiles for n in range(tiles + 1))]
+    tiles = max(math.ceil(rows / size), 1) if size else 1
+    edges = [number * rows // tiles for number in range(tiles + 1)]
+    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 class _Recomputation:

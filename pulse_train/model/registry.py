@@ -84,13 +84,14 @@ def spec_of(config_json: dict[str, Any], place: str) -> ModelSpec:
         raise UserError(f"{place}: {' '.join(str(error).split())}") from None
     spec = family(config_json, hf_config)
     spec.stored_quantization = quantization or None
-    if unsupported := spec.unsupported():
+    unsupported = spec.unsupported()
+    if unsupported:
         raise UserError(f"{place}: pulse-train does not implement {unsupported}.")
     return spec
 
 
 def _family_of(config_json: dict[str, Any], place: str) -> type[ModelSpec]:
-    """For a model with towers, this is the family of the language model within it."""
+    """For a multimodal model, this is the family of the language model within it."""
     model_type, known = config_json.get("model_type"), all_families()
     if not isinstance(model_type, str) or model_type not in known:
         raise UserError(
@@ -115,10 +116,12 @@ def _family_of(config_json: dict[str, Any], place: str) -> type[ModelSpec]:
 
 def _checked(config_json: dict[str, Any], place: str) -> dict[str, Any]:
     for key in _SIZES:
-        if isinstance(size := config_json.get(key), int) and size < 1:
+        size = config_json.get(key)
+        if isinstance(size, int) and size < 1:
             raise UserError(f"{place}: {key} must be at least 1, not {size}.")
     for key in _DIVISORS:
-        if isinstance(divisor := config_json.get(key), int | float) and divisor <= 0:
+        divisor = config_json.get(key)
+        if isinstance(divisor, int | float) and divisor <= 0:
             raise UserError(f"{place}: {key} must be above 0, not {divisor}.")
     return _with_one_rope(config_json, place)
 

@@ -44,6 +44,11 @@ def constant(value: float) -> Initializer:
     return lambda tensor, _: tensor.fill_(value)
 
 
+def _uniform_by_fan_in(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    bound = tensor.shape[1] ** -0.5
+    return tensor.uniform_(-bound, bound, generator=generator)
+
+
 def usual_init(role: ParameterRole, deviation: float) -> Initializer:
     """The initial values of transformers and PEFT. Other roles must be given their own."""
     match role:
@@ -52,5 +57,5 @@ def usual_init(role: ParameterRole, deviation: float) -> Initializer:
         case ParameterRole.BIAS | ParameterRole.LORA_B:
             return constant(0)
         case ParameterRole.LORA_A:
-            return lambda a, g: a.uniform_(-(a.shape[1] ** -0.5), a.shape[1] ** -0.5, generator=g)
+            return _uniform_by_fan_in
     return lambda tensor, generator: tensor.normal_(0, deviation, generator=generator)

@@ -81,7 +81,8 @@ def flags_to_reach(spec: ModelSpec, length: int, kind: str | None = None) -> str
     """The flags that give the model `length` positions, with the scaling `kind` if it can."""
     if length <= spec.max_length:
         return ""
-    if not (kinds := _scalings_of(spec)):
+    kinds = _scalings_of(spec)
+    if not kinds:
         ratio = math.ceil(length / spec.max_length)
         return f"--rotary-base {ratio * _rope_of(spec)['rope_theta']:.0f}"
     kind = next(each for each in (kind, _scaling_of(spec), *kinds) if each and each in kinds)

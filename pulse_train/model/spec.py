@@ -1,82 +1,22 @@
-"""`ModelSpec`: what a model family says about its config, its blocks and its tensors' names."""
+"""`ModelSpec`, the class that each model family derives from."""
 
-from functools import cached_property
-from typing import Any, ClassVar
+from torch import nn
 
-from torch import Tensor, nn
-
-from pulse_train.data.batching.micro_batcher import FlopCounts
-from pulse_train.distributed.layout import ModelShape
-from pulse_train.kernels.elementwise import swiglu
+from pulse_train.model.architecture import Architecture
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.files_spec import FilesSpec
-from pulse_train.model.layers.attention import Attention, AttentionShape
+from pulse_train.model.layers.attention import Attention
 from pulse_train.model.layers.block import TransformerBlock
 from pulse_train.model.layers.embedding import Embedding
 from pulse_train.model.layers.mlp import MLP
 from pulse_train.model.layers.norm import RMSNorm
-from pulse_train.model.layers.rotary import RotaryEmbedding
-
-#: Config keys that change what a model computes. A family that implements one lists it in `reads`.
-_MUST_BE_OFF = (
-    "attn_logit_softcapping",
-    "clip_qkv",
-    "dual_chunk_attention_config",
-    "final_logit_softcapping",
-    "per_layer_config",
-    "rope_interleaved",
-    "router_jitter_noise",
-    "use_bidirectional_attention",
-)
 
 
-class ModelSpec(FilesSpec):
+class ModelSpec(Architecture):
     """One model of a family. A file in `families/` subclasses this and overrides what differs.
 
-    The default is a pre-norm decoder with rotary attention and a SwiGLU MLP, without biases.
+    The default is a pre-norm decoder with rotary attention and a SwiGLU MLP, without biases. The
+    methods here build its layers, and those of `Architecture` read its config.
     """
-
-    #: The family's own config keys that no tensor's shape shows. A resumed run must keep them.
-    reads: ClassVar[tuple[str, ...]] = ()
-    #: Whether the config's `layer_types` says which layers have a sliding window.
-    reads_layer_types: ClassVar[bool] = False
-    rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "dynamic", "llama3", "yarn")
-    #: Whether the config's `partial_rotary_factor` applies.
-    partial_rotary: ClassVar[bool] = False
-    #: The config key that names `activation`, and the names that mean it.
-    activation_names: ClassVar[tuple[str, tuple[str, ...]]] = ("hidden_act", ("silu", "swish"))
-    #: A norm multiplies by its weight plus this.
-    norm_offset: ClassVar[float] = 0.0
-    #: Whether some layers keep a state in place of attention.
-    recurrent: ClassVar[bool] = False
-    #: Whether `head_dim` follows the hidden size and the number of heads when flags change those.
-    derives_head_dim: ClassVar[bool] = True
-    #: Set only by the family that Megatron's shape flags describe: its class in transformers.
-    default_architecture: ClassVar[str | None] = None
-
-    def __init__(self, config_json: dict[str, Any], hf_config: Any) -> None:
-        """`config_json` is the file as it was written, and `hf_config` is transformers' view."""
-        super().__init__(config_json, hf_config)
-        text = self.hf_config
-        self.vocab_size: int = text.vocab_size
-        self.hidden_size: int = text.hidden_size
-        self.intermediate_size: int = getattr(text, "intermediate_size", 0)
-        self.num_layers: int = text.num_hidden_layers
-        self.num_heads, self.num_kv_heads, self.head_dim = self.attention_shape(0)
-        self.num_experts, self.experts_per_token, self.expert_size = 0, 1, 0
-        self.expert_layers: tuple[int, ...] = ()
-        #: The logits are multiplied by the first, and then kept within the second by a tanh.
-        self.logit_scale: float = 1.0
-        self.logit_softcap: float | None = None
-        self._rotaries: dict[str | None, RotaryEmbedding] = {}
-
-    def set_experts(self, count: int, per_token: int, size: int) -> None:
-        """Declare experts of this width in every layer."""
-        self.num_experts, self.experts_per_token, self.expert_size = count, per_token, size
-        self.expert_layers = tuple(range(self.num_layers))
-        self.intermediate_size = self.intermediate_size or size
-        halves = dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
-        self.lora_aliases = {**self.lora_aliases, **halves}
 
     def embedding(self, config: ModelConfig) -> Embedding:
         return Embedding(config)
@@ -95,128 +35,9 @@ class ModelSpec(FilesSpec):
         """Build a norm over the hidden size."""
         return RMSNorm(config, name)
 
-    def activation(self, gate_up: Tensor) -> Tensor:
-        """From the gate and up projections `[T, 2 * I]` to `[T, I]`."""
-        return swiglu(gate_up)
-
-    def attention_shape(self, layer: int) -> AttentionShape:
-        text = self.hf_config
-        heads = text.num_attention_heads
-        size = getattr(text, "head_dim", None) or text.hidden_size // heads
-        return AttentionShape(heads, text.num_key_value_heads, size)
-
-    def rotary(self, layer: int) -> RotaryEmbedding | None:
-        """The layer's rotary embedding. Layers with the same settings get the same object."""
-        text = self.hf_config
-        kind = None if "rope_type" in text.rope_parameters else text.layer_types[layer]
-        if kind not in self._rotaries:
-            self._rotaries[kind] = RotaryEmbedding(text, self.attention_shape(layer).head_dim, kind)
-        return self._rotaries[kind]
-
-    @cached_property
-    def windows(self) -> tuple[int | None, ...]:
-        """The sliding window of each layer. Empty for a family that has none."""
-        if not self.reads_layer_types:
-            return ()
-        window, kinds = self.hf_config.sliding_window, self.hf_config.layer_types
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
     def carried(self, config: ModelConfig, layer: int) -> dict[str, int]:
         """The entries of `ForwardPass.carried` that were made before `layer` and are still needed.
 
         A pipeline sends them on. Each has its number of values for a row of the hidden states.
         """
         return {}
-
-    def unsupported(self) -> str | None:
-        """Name the first setting in the config that the layers do not implement."""
-        config, written = self.hf_config, self.text_json
-        if key := next((k for k in _MUST_BE_OFF if written.get(k) and k not in self.reads), None):
-            return key
-        key, names = self.activation_names
-        if getattr(config, key) not in names:
-            return f"{key} {getattr(config, key)!r}, only {names[0]}"
-        for rope in (rotary.parameters for rotary in self._all_rotaries):
-            if rope.get("rope_type") not in self.rope_types:
-                return f"rope_type {rope.get('rope_type')!r}, only {', '.join(self.rope_types)}"
-            if rope.get("partial_rotary_factor", 1) != 1 and not self.partial_rotary:
-                return "partial_rotary_factor"
-        if written.get("is_causal") is False:
-            return "is_causal false"
-        if any(heads % kv for heads, kv, _ in map(self.attention_shape, range(self.num_layers))):
-            return "a num_key_value_heads that does not divide num_attention_heads"
-        if self.expert_layers and not (
-            self.num_experts and self.experts_per_token and self.expert_size
-        ):
-            return "experts without their number, their width or the number for each token"
-        if self.num_experts and not 0 < self.experts_per_token <= self.num_experts:
-            return f"{self.experts_per_token} experts for each token, of {self.num_experts}"
-        kinds = set(written.get("layer_types") or ()) - {"full_attention"}
-        if self.reads_layer_types and config.sliding_window:
-            kinds -= {"sliding_attention"}
-        elif self.reads_layer_types and "sliding_attention" in kinds:
-            return "layer_types sliding_attention without a sliding_window"
-        if self.recurrent:
-            kinds -= {"linear_attention"}
-        return f"layer_types {', '.join(sorted(kinds))} in this config" if kinds else None
-
-    def checkpoint_identity(self) -> dict[str, Any]:
-        """The settings that no tensor's shape shows, and that a resumed run must not change."""
-        own = (key for key in self.reads if key != "per_layer_config")
-        return {
-            "model_type": self.model_type,
-            "num_attention_heads": self.num_heads,
-            "rms_norm_eps": self.hf_config.rms_norm_eps,
-            "rope_parameters": dict(self.hf_config.rope_parameters),
-            "sliding_window": list(self.windows),
-            "num_experts_per_tok": self.experts_per_token,
-        } | {key: getattr(self.hf_config, key, None) for key in own}
-
-    @property
-    def tensor_limit(self) -> tuple[int, str]:
-        """The most ranks that tensor parallelism can use, and what that number counts."""
-        return self.num_heads, "attention heads"
-
-    @property
-    def shape(self) -> ModelShape:
-        return ModelShape(self.num_layers, self.tensor_limit, self.num_experts, self.num_heads)
-
-    @property
-    def max_length(self) -> int:
-        """The longest sequence that the config allows."""
-        limits = [self.hf_config.max_position_embeddings]
-        # Linear scaling in only some layers is how a model was trained, and extends nothing.
-        scaled = ("yarn", "dynamic", *["linear"] * (len(self._all_rotaries) == 1))
-        for rotary in self._all_rotaries:
-            rope = rotary.parameters
-            if rope["rope_type"] in scaled and rope.get("factor"):
-                limits.append(int(rotary.original_length * rope["factor"]))
-        return max(limits)
-
-    def shares_prefixes(self, seq_length: int) -> bool:
-        """False if a prefix's angles could depend on the length of the sample that it begins."""
-        return all(seq_length <= (each.long_after or seq_length) for each in self._all_rotaries)
-
-    @cached_property
-    def _all_rotaries(self) -> list[RotaryEmbedding]:
-        return list(dict.fromkeys(filter(None, map(self.rotary, range(self.num_layers)))))
-
-    def attention_flops(self, layer: int) -> FlopCounts:
-        heads, kv_heads, size = self.attention_shape(layer)
-        return FlopCounts(4 * self.hidden_size * size * (heads + kv_heads), 4 * heads * size)
-
-    def active_width(self, layer: int) -> int:
-        """The summed width of the MLPs and experts that one token passes in this layer."""
-        routed = self.experts_per_token * self.expert_size
-        return routed if layer in self.expert_layers else self.intermediate_size
-
-    @cached_property
-    def flops(self) -> FlopCounts:
-        layers = range(self.num_layers)
-        attention = list(map(self.attention_flops, layers))
-        mlp = 6 * self.hidden_size * sum(map(self.active_width, layers))
-        return FlopCounts(
-            token=mlp + sum(each.token for each in attention),
-            pair=sum(each.pair for each in attention),
-            label=2 * self.hidden_size * self.vocab_size,
-        )

@@ -31,6 +31,8 @@ class PlaceInStack(NamedTuple):
 
 
 class TensorSpec(NamedTuple):
+    """One tensor of the whole model, as its files hold it."""
+
     name: str
     shape: tuple[int, ...]
     role: ParameterRole
@@ -56,7 +58,8 @@ def tensor_specs(config: ModelConfig) -> dict[str, TensorSpec]:
         rows = sum(part.shape[0] for part in placement.parts)
         for name, shape, _ in placement.parts:
             module, place = name.rpartition(".")[0], None
-            if stack := placement.stack:
+            stack = placement.stack
+            if stack is not None:
                 module, height = stack.name, rows // stack.experts
                 transposed = len(shape) == 2 and stack.transposed
                 sizes = (shape[1], height) if transposed else (height, *shape[1:])

@@ -1,5 +1,6 @@
 """The model as a list of layers. A pipeline stage holds some consecutive ones."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pulse_train.distributed.tensor_parallel import share_of
+from pulse_train.model.architecture import Architecture
 from pulse_train.model.balancing import balancing_loss
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.forward_pass import ForwardPass
@@ -14,7 +16,6 @@ from pulse_train.model.inputs import ModelInputs, ModelOutput
 from pulse_train.model.layers.embedding import Embedding
 from pulse_train.model.layers.lm_head import LMHead
 from pulse_train.model.recompute import RecomputedBlock
-from pulse_train.model.spec import ModelSpec
 
 
 class Transformer(nn.Module):
@@ -116,7 +117,7 @@ class Transformer(nn.Module):
         return table if table.requires_grad else None
 
 
-def blocks_by_stage(spec: ModelSpec, stages: int) -> list[range]:
+def blocks_by_stage(spec: Architecture, stages: int) -> list[range]:
     """Divide the blocks so that the slowest stage is as fast as possible. The head counts too."""
     if stages == 1:
         return [range(spec.num_layers)]
@@ -124,7 +125,7 @@ def blocks_by_stage(spec: ModelSpec, stages: int) -> list[range]:
     head = cost.label / (cost.token / layers)
 
     def slowest(last: int) -> float:
-        return max(last + head, -(-(layers - last) // (stages - 1)))
+        return max(last + head, math.ceil((layers - last) / (stages - 1)))
 
     last = min(range(layers - stages + 1, -1, -1), key=slowest)
     # Early stages hold more micro-batches at a time, so the later ones get the extra blocks.

@@ -62,6 +62,8 @@ class RankBatches(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatcher:
+    """Divides a step's examples among micro-batches and ranks. All ranks get the same result."""
+
     #: The most tokens in a micro-batch. A larger example is a micro-batch by itself.
     capacity: int
     ranks: int = 1
@@ -83,11 +85,13 @@ class MicroBatcher:
         step, groups = self._assign(examples)
         return [[Load(*step.count(group)) for group in own] for own in groups]
 
-    def _assign(self, examples: Sequence[Example]) -> tuple["_Step", list[list[list[int]]]]:
+    def _assign(
+        self, examples: Sequence[Example]
+    ) -> tuple["_SortedExamples", list[list[list[int]]]]:
         """Return the step, and each rank's groups of its examples."""
-        step = _Step(examples, self.cost, self.share_prefixes)
+        step = _SortedExamples(examples, self.cost, self.share_prefixes)
         if step.saving < self.least_saving:
-            step = _Step(examples, self.cost, share_prefixes=False)
+            step = _SortedExamples(examples, self.cost, share_prefixes=False)
         groups = self._divide(step)
         costs = [step.measure(group)[1] for group in groups]
         loads = [0.0] * self.ranks
@@ -101,7 +105,8 @@ class MicroBatcher:
                 taken[taker].append(groups[group])
         return step, taken
 
-    def _divide(self, step: "_Step") -> list[list[int]]:
+    def _divide(self, step: "_SortedExamples") -> list[list[int]]:
+        """Group the examples into as few micro-batches as fit, with costs as even as possible."""
         runs = step.runs(self.capacity)
         sizes = np.array([step.measure(run)[0] for run in runs])
         packs = best_fit(np.minimum(sizes, self.capacity), self.capacity)
@@ -115,12 +120,15 @@ class MicroBatcher:
         limits.append(
             bisect_left(range(self.capacity), True, key=lambda n: len(step.runs(n)) <= count)
         )
-        cuts = {tuple(step.runs(limit)): None for limit in limits}
-        even = filter(None, (self._spread(step, cut, count) for cut in cuts))
+        distinct_cuts = dict.fromkeys(tuple(step.runs(limit)) for limit in limits)
+        spreads = [self._spread(step, cut, count) for cut in distinct_cuts]
+        even = [groups for groups in spreads if groups]
         best = min([*even, tightest], key=lambda groups: self._duration(step, groups))
         return [sorted(group) for group in best]
 
-    def _spread(self, step: "_Step", runs: Sequence[range], count: int) -> list[list[int]] | None:
+    def _spread(
+        self, step: "_SortedExamples", runs: Sequence[range], count: int
+    ) -> list[list[int]] | None:
         """Give each run, costliest first, to the cheapest group that has room for it."""
         groups: list[list[int]] = [[] for _ in range(count)]
         heap = [(0.0, group, 0) for group in range(count)]
@@ -139,13 +147,14 @@ class MicroBatcher:
                 heapq.heappush(heap, entry)
         return groups
 
-    def _duration(self, step: "_Step", groups: list[list[int]]) -> float:
+    def _duration(self, step: "_SortedExamples", groups: list[list[int]]) -> float:
+        """The cost of the step, if the ranks wait for each other after every micro-batch."""
         costs = sorted((step.measure(group)[1] for group in groups), reverse=True)
         # The small second term favours even micro-batches, which need less memory.
         return sum(costs[:: self.ranks]) + 0.05 * costs[0]
 
 
-class _Step:
+class _SortedExamples:
     """A step's samples in the order of their prefix tree. `members` are numbers of examples."""
 
     def __init__(self, examples: Sequence[Example], cost: FlopCounts, share_prefixes: bool) -> None:

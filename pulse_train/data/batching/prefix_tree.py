@@ -60,7 +60,9 @@ def sort_by_prefix(samples: Sequence[Sample]) -> tuple[list[int], Ints]:
 
     A common prefix counts as shared only if that saves enough to pay.
     """
-    order = sorted(range(len(samples)), key=lambda n: inputs_of(samples[n]).astype(">u4").tobytes())
+    # As big-endian bytes, token sequences compare in lexicographic order.
+    keys = [inputs_of(sample).astype(">u4").tobytes() for sample in samples]
+    order = sorted(range(len(samples)), key=keys.__getitem__)
     inputs = [inputs_of(samples[number]) for number in order]
     common = np.array([0, *(common_length(a, b) for a, b in pairwise(inputs))])
     shared = np.zeros(len(order), np.int64)
@@ -70,7 +72,8 @@ def sort_by_prefix(samples: Sequence[Sample]) -> tuple[list[int], Ints]:
         if stop - first > 1:
             fork = int(common[first + 1 : stop].min())
             if (stop - first - 1) * (fork - depth) >= MIN_SAVING:
-                depth = shared[first + 1 : stop] = fork
+                depth = fork
+                shared[first + 1 : stop] = fork
             groups += [(*branch, depth) for branch in _branches(common, first, stop, fork)]
     return order, shared
 
@@ -108,8 +111,12 @@ def lay_out(
             for row in rows[first:stop]:
                 row[depth:fork] = np.arange(edges[-2], edges[-1])
         if stop - first > 1:
-            groups += [(*b, fork, parent) for b in _branches(shared, first, stop, fork)][::-1]
-    if padding := -edges[-1] % multiple_of if samples else multiple_of:
+            branches = [(*branch, fork, parent) for branch in _branches(shared, first, stop, fork)]
+            # The first branch is taken from the stack first.
+            groups += reversed(branches)
+    # A micro-batch without samples still needs tokens, so that this rank joins every collective.
+    padding = -edges[-1] % multiple_of if samples else multiple_of
+    if padding:
         add_segment(np.zeros(padding, np.int64), 0, [], -1)
     tokens, positions, counts = (np.concatenate(part) for part in (segments, depths, copies))
     label_rows, labels, uses = _merge_labels(given, [rows[at] for at in np.argsort(order)])
@@ -119,6 +126,7 @@ def lay_out(
 
 
 def _merge_labels(samples: Sequence[Sample], rows: list[Ints]) -> tuple[Ints, Ints, Ints]:
+    """Return `label_rows`, `labels` and `uses`. Equal labels of a shared token become one."""
     if not samples:
         # One label that nothing uses makes every layer, and so every collective, still run.
         one = np.zeros(1, np.int64)
@@ -126,11 +134,13 @@ def _merge_labels(samples: Sequence[Sample], rows: list[Ints]) -> tuple[Ints, In
     keys = []
     for sample, row in zip(samples, rows, strict=True):
         at = np.flatnonzero(sample.trained)
-        keys.append(row[at - 1] << 32 | sample.ids[at])
+        # One number holds the row in its upper half, and the label in its lower half.
+        keys.append((row[at - 1] << 32) | sample.ids[at])
     distinct, uses = np.unique(np.concatenate(keys), return_inverse=True)
     return distinct >> 32, distinct & 0xFFFFFFFF, uses
 
 
 def _branches(common: Ints, first: int, stop: int, fork: int) -> Iterator[tuple[int, int]]:
+    """Cut the sorted samples from `first` to `stop` where two share only `fork` tokens."""
     cuts = np.flatnonzero(common[first + 1 : stop] == fork) + first + 1
     return pairwise([first, *cuts.tolist(), stop])

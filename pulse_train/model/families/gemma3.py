@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from pulse_train.kernels.activations import geglu
+from pulse_train.model.architecture import Multimodal
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.files_spec import Multimodal
 from pulse_train.model.layers.attention import Attention
 from pulse_train.model.layers.block import TransformerBlock
 from pulse_train.model.layers.embedding import Embedding

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from pulse_train.kernels.elementwise import rms_norm
 from pulse_train.kernels.linear import embedding
+from pulse_train.model.architecture import AttentionShape, Multimodal
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.families.gemma3 import NORMS_AFTER, NORMS_BEFORE, Gemma3, embedding_scale
-from pulse_train.model.files_spec import Multimodal
 from pulse_train.model.forward_pass import ForwardPass
-from pulse_train.model.layers.attention import Attention, AttentionShape, local_heads
+from pulse_train.model.layers.attention import Attention, local_heads
 from pulse_train.model.layers.block import TransformerBlock
 from pulse_train.model.layers.embedding import Embedding
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
@@ -112,11 +112,8 @@ class EmbeddingForEachLayer(Embedding):
 
     def __init__(self, config: ModelConfig, spec: Gemma4) -> None:
         super().__init__(config, embedding_scale(spec.hidden_size, config.dtype))
-        self.size, self.layers, self.pad_id = (
-            spec.input_size,
-            spec.num_layers,
-            spec.hf_config.pad_token_id,
-        )
+        self.size, self.layers = spec.input_size, spec.num_layers
+        self.pad_id = spec.hf_config.pad_token_id
         name, mine = f"{spec.prefix}per_layer_model_projection", config.tp.share(self.layers)
         outputs = Projection.of_heads(name, self.layers, mine, self.size)
         self.projection = ColumnParallelLinear(config, [outputs])
@@ -142,6 +139,8 @@ class EmbeddingForEachLayer(Embedding):
 
 
 class Gemma4Attention(Attention):
+    """A layer may take an earlier one's keys and values, or use its keys as values too."""
+
     def __init__(self, config: ModelConfig, layer: int, kv_sources: dict[int, int]) -> None:
         text = config.spec.hf_config
         self.layer, self.source, self.eps = layer, kv_sources.get(layer), text.rms_norm_eps
@@ -150,23 +149,27 @@ class Gemma4Attention(Attention):
         super().__init__(config, layer, qkv_bias=bias, output_bias=bias, qk_norm=True, scale=1.0)
 
     def projections(self) -> list[Projection]:
-        count = 1 if self.source is not None else 2 if self.values_are_keys else 3
-        return super().projections()[:count]
+        q, k, v = super().projections()
+        if self.source is not None:
+            return [q]
+        return [q, k] if self.values_are_keys else [q, k, v]
 
     def mix(self, qkv: Tensor, forward_pass: ForwardPass) -> Tensor:
         heads, kv_heads = len(self.heads.query), len(self.heads.kv)
         if self.source is not None:
-            shared = (forward_pass.carried[f"{kind} {self.source}"] for kind in ("keys", "values"))
-            q, (k, v) = qkv, (each.view(len(qkv), kv_heads, -1) for each in shared)
+            q = qkv
+            k = forward_pass.carried[f"keys {self.source}"].view(len(qkv), kv_heads, -1)
+            v = forward_pass.carried[f"values {self.source}"].view(len(qkv), kv_heads, -1)
         else:
-            q, *kv = qkv.split([heads, *[kv_heads] * (1 if self.values_are_keys else 2)], 1)
-            k = self.placed(kv[0], self.k_norm, forward_pass)
+            widths = [heads, kv_heads] if self.values_are_keys else [heads, kv_heads, kv_heads]
+            q, *kv = qkv.split(widths, 1)
+            k = self.norm_and_rotate(kv[0], self.k_norm, forward_pass)
             v = rms_norm(kv[-1], qkv.new_ones(self.head_dim), self.eps).contiguous()
             if self.is_source:
                 # Recomputed ones are not kept, or they would keep this block's activations too.
                 forward_pass.carried.setdefault(f"keys {self.layer}", k)
                 forward_pass.carried.setdefault(f"values {self.layer}", v)
-        return self.attend(self.placed(q, self.q_norm, forward_pass), k, v, forward_pass)
+        return self.attend(self.norm_and_rotate(q, self.q_norm, forward_pass), k, v, forward_pass)
 
 
 class Gemma4Experts(MixtureOfExperts):
@@ -193,6 +196,8 @@ class Gemma4Experts(MixtureOfExperts):
 
 
 class Gemma4Block(TransformerBlock):
+    """May have experts beside its MLP, and a gated input of its own from the embedding."""
+
     def __init__(self, config: ModelConfig, layer: int, input_size: int) -> None:
         super().__init__(config, layer, NORMS_BEFORE, NORMS_AFTER)
         self.layer, self.tp, name = layer, config.tp, config.spec.block_name(layer)

@@ -9,22 +9,19 @@ from pulse_train.model.layers.attention import Attention
 
 
 class AttentionWithTemperature(Attention):
+    """Scales the queries by the logarithm of their position, counted in original lengths."""
+
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
         rope = config.spec.hf_config.rope_parameters
-        self.beta, self.span = (
-            rope["llama_4_scaling_beta"],
-            rope["original_max_position_embeddings"],
-        )
+        self.beta = rope["llama_4_scaling_beta"]
+        self.span = rope["original_max_position_embeddings"]
 
     def query_scale(self, forward_pass: ForwardPass) -> Tensor | None:
         if max(forward_pass.inputs.full_lengths) <= self.span:
             return None
-        return (
-            1
-            + self.beta
-            * (forward_pass.inputs.positions // self.span).float().log1p()[:, None, None]
-        )
+        spans = forward_pass.inputs.positions // self.span
+        return 1 + self.beta * spans.float().log1p()[:, None, None]
 
 
 class Ministral3(Mistral):

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from pulse_train.model.files_spec import Multimodal
+from pulse_train.model.architecture import Multimodal
 from pulse_train.model.spec import ModelSpec
 
 

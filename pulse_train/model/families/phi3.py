@@ -12,6 +12,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class FusedAttention(Attention):
+    """The files hold the queries, keys and values as one layer, `qkv_proj`."""
+
     def projections(self) -> list[Projection]:
         return Projection.within(f"{self.name}.qkv_proj", super().projections())
 

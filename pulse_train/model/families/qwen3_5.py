@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from pulse_train.data.batching.micro_batcher import FlopCounts
+from pulse_train.model.architecture import Multimodal
 from pulse_train.model.config import ModelConfig
-from pulse_train.model.files_spec import Multimodal
 from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.attention import Attention
 from pulse_train.model.layers.gated_delta_net import GatedDeltaNet
@@ -28,10 +28,8 @@ class GatedAttention(Attention):
         kv_heads = len(self.heads.kv)
         both, k, v = qkv.split([2 * len(self.heads.query), kv_heads, kv_heads], 1)
         q, gate = both.unflatten(1, (-1, 2)).unbind(2)
-        q, k = (
-            self.placed(q.contiguous(), self.q_norm, forward_pass),
-            self.placed(k, self.k_norm, forward_pass),
-        )
+        q = self.norm_and_rotate(q.contiguous(), self.q_norm, forward_pass)
+        k = self.norm_and_rotate(k, self.k_norm, forward_pass)
         return self.attend(q, k, v, forward_pass) * torch.sigmoid(gate)
 
 
@@ -48,10 +46,8 @@ class WithSharedExpert(MixtureOfExperts):
     def mix(
         self, hidden: Tensor, weights: Tensor, choices: Tensor, forward_pass: ForwardPass
     ) -> Tensor:
-        shared, gate = (
-            self.shared(hidden, forward_pass, partial=True),
-            self.shared_gate(hidden, forward_pass),
-        )
+        shared = self.shared(hidden, forward_pass, partial=True)
+        gate = self.shared_gate(hidden, forward_pass)
         return super().mix(hidden, weights, choices, forward_pass).addcmul(shared, gate.sigmoid())
 
 

@@ -15,12 +15,6 @@ from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, Ro
 from pulse_train.model.layers.norm import RMSNorm
 
 
-class AttentionShape(NamedTuple):
-    heads: int
-    kv_heads: int
-    head_dim: int
-
-
 class LocalHeads(NamedTuple):
     """The query heads and the key-value heads of one tensor-parallel rank."""
 
@@ -31,6 +25,7 @@ class LocalHeads(NamedTuple):
 
 
 def local_heads(heads: int, kv_heads: int, tp: TensorParallel) -> LocalHeads:
+    """Divide the heads among ranks, so that each query head is with its key-value head."""
     group = heads // kv_heads
     if tp.size <= kv_heads:
         kv = tp.share(kv_heads)
@@ -44,7 +39,7 @@ def local_heads(heads: int, kv_heads: int, tp: TensorParallel) -> LocalHeads:
 
 
 class Attention(nn.Module):
-    """A family whose attention differs overrides `projections`, `mix` or `query_scale`."""
+    """Multi-head attention. A family overrides `projections`, `mix` or `query_scale`."""
 
     def __init__(
         self,
@@ -63,18 +58,26 @@ class Attention(nn.Module):
         self.head_dim, self.dropout = self.shape.head_dim, config.attention_dropout
         self.window = spec.windows[layer] if spec.windows else None
         self.heads = local_heads(self.shape.heads, self.shape.kv_heads, config.tp)
-        self.cp, sizes = config.cp, (len(self.heads.query), len(self.heads.kv))
-        ranks = (TensorParallel(rank, config.cp.size) for rank in range(config.cp.size))
-        #: Of this rank's heads, those for which each rank of its context group attends.
-        self._queries, self._kvs, _ = zip(*(local_heads(*sizes, r) for r in ranks), strict=True)
+        self.cp = config.cp
+        # A context group divides this rank's heads as tensor parallelism divides all heads.
+        context_heads = [
+            local_heads(
+                len(self.heads.query), len(self.heads.kv), TensorParallel(rank, self.cp.size)
+            )
+            for rank in range(self.cp.size)
+        ]
+        self._queries = [each.query for each in context_heads]
+        self._kvs = [each.kv for each in context_heads]
         usual = self.head_dim**-0.5
         self._scale = None if scale is None or scale == usual else scale / usual
         q, *kv = self.projections()
-        shared = self.heads.shared_kv
-        fused = [([q], None), (kv, shared)] if shared and kv else [([q, *kv], None)]
-        self.qkv = nn.ModuleList(
-            ColumnParallelLinear(config, parts, qkv_bias, shard) for parts, shard in fused
-        )
+        self.qkv = nn.ModuleList()
+        if self.heads.shared_kv and kv:
+            # Several ranks hold these keys and values, so they cannot be fused with the queries.
+            self.qkv.append(ColumnParallelLinear(config, [q], qkv_bias))
+            self.qkv.append(ColumnParallelLinear(config, kv, qkv_bias, self.heads.shared_kv))
+        else:
+            self.qkv.append(ColumnParallelLinear(config, [q, *kv], qkv_bias))
         self.q_norm: nn.Module | None = None
         self.k_norm: nn.Module | None = None
         if qk_norm:
@@ -109,13 +112,13 @@ class Attention(nn.Module):
             q, k, v = split_and_rotate(qkv, kv_heads, *forward_pass.angles(self.rotary))
         else:
             q, k, v = qkv.split([len(self.heads.query), kv_heads, kv_heads], 1)
-            q, k = (
-                self.placed(q, self.q_norm, forward_pass),
-                self.placed(k, self.k_norm, forward_pass),
-            )
+            q = self.norm_and_rotate(q, self.q_norm, forward_pass)
+            k = self.norm_and_rotate(k, self.k_norm, forward_pass)
         return self.attend(q, k, v, forward_pass)
 
-    def placed(self, heads: Tensor, norm: nn.Module | None, forward_pass: ForwardPass) -> Tensor:
+    def norm_and_rotate(
+        self, heads: Tensor, norm: nn.Module | None, forward_pass: ForwardPass
+    ) -> Tensor:
         """Normalize queries or keys, and rotate them to their positions."""
         heads = norm(heads)[0] if norm else heads
         return rotate(heads, *forward_pass.angles(self.rotary)) if self.rotary else heads
@@ -132,10 +135,14 @@ class Attention(nn.Module):
         forward_pass: ForwardPass,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if (scale := self.query_scale(forward_pass)) is not None:
+        """Mix each token with those before it, also where other context ranks hold them."""
+        scale = self.query_scale(forward_pass)
+        if scale is not None:
             q = (q * scale).to(q.dtype)
-        dropout, cp = self.dropout * self.training, self.cp
-        q, k, v = map(cp.to_heads, (q, k, v), (self._queries, self._kvs, self._kvs))
+        dropout, cp = self.dropout if self.training else 0.0, self.cp
+        q = cp.to_heads(q, self._queries)
+        k = cp.to_heads(k, self._kvs)
+        v = cp.to_heads(v, self._kvs)
         if sinks is not None and cp.size > 1:
             sinks = sinks[cp.heads(self._queries)].clone()
         with forward_pass.seeded(f"{self.name} {self.tp.rank}") if dropout else nullcontext():

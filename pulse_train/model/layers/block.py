@@ -7,6 +7,8 @@ from pulse_train.model.forward_pass import ForwardPass
 
 
 class TransformerBlock(nn.Module):
+    """One decoder layer. Activation checkpointing runs its two halves separately."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -29,7 +31,7 @@ class TransformerBlock(nn.Module):
         self.labels_only = layer == spec.num_layers - 1 and config.drops_unlabelled_rows
         self.dropout, self.residual_scale = config.hidden_dropout, residual_scale
         # Ranks that hold the same tokens must drop the same values, so they need the same seed.
-        self.site = f"{name} {config.tp.rank * config.tp.sequence}"
+        self.site = f"{name} {config.tp.rank if config.tp.sequence else 0}"
 
     def forward(
         self, hidden: Tensor, update: Tensor | None, forward_pass: ForwardPass
@@ -64,9 +66,13 @@ class TransformerBlock(nn.Module):
     def _finish(
         self, update: Tensor, norm: nn.Module | None, forward_pass: ForwardPass, part: str
     ) -> Tensor:
-        update = norm(update)[0] if norm else update
-        update = update if self.residual_scale == 1 else update * self.residual_scale
-        return forward_pass.dropout(update, self.dropout * self.training, f"{self.site} {part}")
+        """What follows the attention and the MLP alike: a norm, a scale and dropout."""
+        if norm:
+            update, _ = norm(update)
+        if self.residual_scale != 1:
+            update = update * self.residual_scale
+        rate = self.dropout if self.training else 0.0
+        return forward_pass.dropout(update, rate, f"{self.site} {part}")
 
 
 def _add_and_norm(

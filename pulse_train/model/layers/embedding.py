@@ -19,6 +19,8 @@ def vocabulary_table(config: ModelConfig, role: ParameterRole, owner: bool = Tru
 
 
 class Embedding(nn.Module):
+    """Each rank looks up the tokens in its part of the vocabulary. It adds NEFTune's noise."""
+
     def __init__(self, config: ModelConfig, scale: float = 1.0) -> None:
         super().__init__()
         self.scale = scale
@@ -38,7 +40,9 @@ class Embedding(nn.Module):
         if not (self.neftune_alpha and self.training):
             return hidden
         noise = forward_pass.embedding_noise(hidden.shape[1], self.neftune_alpha).to(hidden.dtype)
-        return hidden + (noise.chunk(self.tp.size)[self.tp.rank] if self.tp.sequence else noise)
+        if self.tp.sequence:
+            noise = noise.chunk(self.tp.size)[self.tp.rank]
+        return hidden + noise
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         if self.tp.size == 1:

@@ -20,7 +20,7 @@ from pulse_train.model.roles import ParameterRole
 
 
 class ExpertLinear(ParallelLinear):
-    """Tensor parallelism splits the outputs or, given `inputs`, the inputs of each expert."""
+    """One linear layer of all experts. Tensor parallelism splits its outputs or its `inputs`."""
 
     def __init__(
         self,
@@ -53,11 +53,13 @@ class ExpertLinear(ParallelLinear):
 
         parts = [TensorSlice(f"{n}.weight", (w, width), (rows, columns)) for n, w, rows in layers]
         super().__init__(config, parameter(ParameterRole.LINEAR, parts, tp.split, stack))
-        self.site += f" {tp.rank}" * bool(inputs)
+        if inputs:
+            self.site += f" {tp.rank}"
         parts = [each.rows_of("bias") for each in layers]
         biases = ExpertStack(f"{stack.name}_bias", count)
         self.bias = parameter(ParameterRole.BIAS, parts, by_outputs, biases) if bias else None
-        if config.lora and (stem := config.adapter_of(stack.name)):
+        stem = config.adapter_of(stack.name)
+        if config.lora and stem:
             rank = config.lora.rank
             rows = range(mine.start * rank, mine.stop * rank)
             a = TensorSlice(f"{stem}.lora_A.weight", (count * rank, width), (rows, columns))

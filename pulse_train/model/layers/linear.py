@@ -52,6 +52,8 @@ class Projection(NamedTuple):
 
 
 class ParallelLinear(nn.Module):
+    """What all linear layers share: a weight that may be quantized, and optional LoRA factors."""
+
     lora_a: nn.Parameter | None
     lora_b: nn.Parameter | None
 
@@ -149,7 +151,8 @@ class RowParallelLinear(ParallelLinear):
         super().__init__(config, config.parameter(ParameterRole.LINEAR, part))
         self.site += f" {config.tp.rank}"
         self.bias = config.replicated(_BIAS, f"{name}.bias", hidden) if bias else None
-        if config.lora and (stem := config.adapter_of(name)):
+        stem = config.adapter_of(name)
+        if config.lora and stem:
             rank = config.lora.rank
             a = TensorSlice(f"{stem}.lora_A.weight", (rank, width), (range(rank), share))
             self.lora_a = config.parameter(_LORA_A, a)

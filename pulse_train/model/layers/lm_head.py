@@ -16,13 +16,16 @@ from pulse_train.model.roles import ParameterRole
 
 
 class LMHead(nn.Module):
+    """From the last hidden states to losses, logits or the likeliest tokens."""
+
     def __init__(self, config: ModelConfig, embedding: Embedding | None) -> None:
         """`embedding` is the model's embedding, if this pipeline stage has it."""
         super().__init__()
         spec, self.config = config.spec, config
         self.norm = spec.norm(config, f"{spec.prefix}norm")
         if spec.tied and embedding:
-            self.weight, embedding.sparse = embedding.weight, config.device.type == "cpu"
+            self.weight = embedding.weight
+            embedding.sparse = config.device.type == "cpu"
         else:
             role = ParameterRole.EMBEDDING if spec.tied else ParameterRole.LM_HEAD
             self.weight = vocabulary_table(config, role, owner=not spec.tied)
@@ -49,7 +52,8 @@ class LMHead(nn.Module):
         hidden = hidden if spec.logit_scale == 1 else hidden * spec.logit_scale
         adapter: tuple[Tensor, ...] = ()
         if self.lora:
-            seen = forward_pass.dropout(hidden, self.lora.dropout * self.training, spec.head_weight)
+            rate = self.lora.dropout if self.training else 0.0
+            seen = forward_pass.dropout(hidden, rate, spec.head_weight)
             adapter = linear(seen, tp.sum_gradient(self.lora_a)) * self.lora.scale, self.lora_b
         cap = spec.logit_softcap
         if inputs.labels is None or inputs.predicts:

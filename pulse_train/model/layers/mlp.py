@@ -8,6 +8,8 @@ from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, Ro
 
 
 class MLP(nn.Module):
+    """`down(activation(gate, up))`, with the gate and the up projection in one product."""
+
     def __init__(
         self,
         config: ModelConfig,

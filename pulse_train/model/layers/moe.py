@@ -29,6 +29,8 @@ class ExpertFormat(NamedTuple):
 
 
 class MixtureOfExperts(nn.Module):
+    """A router sends each token to its top-k experts, and their results are mixed by weight."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -69,16 +71,16 @@ class MixtureOfExperts(nn.Module):
         probabilities = self.router(hidden, forward_pass).float().softmax(-1)
         weights, choices = probabilities.topk(self.chosen)
         # Under sequence parallelism, a tile has the same rows of every rank's share.
-        copies = forward_pass.inputs.copies.view(self.tp.size if self.tp.sequence else 1, -1)[
-            :, forward_pass.tile
-        ]
-        loads = copies.flatten() @ torch.zeros_like(probabilities).scatter_(1, choices, 1)
-        scores = copies.flatten() @ probabilities if self.balances else None
+        shares = self.tp.size if self.tp.sequence else 1
+        copies = forward_pass.inputs.copies.view(shares, -1)[:, forward_pass.tile].flatten()
+        loads = copies @ torch.zeros_like(probabilities).scatter_(1, choices, 1)
+        scores = copies @ probabilities if self.balances else None
         # Recomputed sums are not kept, or they would keep their block's activations too.
-        forward_pass.routed.setdefault(self.layer, {}).setdefault(
-            forward_pass.tile.start, Routed(loads, scores)
-        )
-        return weights / weights.sum(-1, keepdim=True) if self.normalize else weights, choices
+        by_tile = forward_pass.routed.setdefault(self.layer, {})
+        by_tile.setdefault(forward_pass.tile.start, Routed(loads, scores))
+        if self.normalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return weights, choices
 
     def mix(
         self, hidden: Tensor, weights: Tensor, choices: Tensor, forward_pass: ForwardPass

@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class RotaryEmbedding:
-    """This is no module, as the engine would cast its buffers to bf16, where 257 is 256."""
+    """Computes RoPE's cosines and sines, with any scaling that the config names.
+
+    It is no `nn.Module`, since the engine would cast its buffers to bf16, where 257 is 256.
+    """
 
     def __init__(self, hf_config: Any, head_dim: int, layer_type: str | None = None) -> None:
         """Give `layer_type` if the config has rope parameters for each type of layer."""
