@@ -1,17 +1,19 @@
 """From `--rope-scaling`, `--rope-scaling-factor` and `--rotary-base` to a model's config."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH
 from pulse_train.config.options import flag
 from pulse_train.config.rope import ROPE_FIELDS
 from pulse_train.config.runs import RunOptions
 from pulse_train.errors import UserError
+from pulse_train.model.architecture import Architecture
 from pulse_train.model.registry import spec_of
 from pulse_train.model.spec import ModelSpec
 
 Rope = dict[str, Any]
+Spec = TypeVar("Spec", bound=Architecture)
 
 _LENGTH, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 #: Where layers differ, only these are scaled. The others see no further than their window.
@@ -23,12 +25,12 @@ _OF_A_SCALING |= {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscal
 _PROPORTIONAL = "proportional"
 
 
-def with_rope_flags(spec: ModelSpec, options: RunOptions) -> ModelSpec:
+def with_rope_flags(spec: Spec, options: RunOptions) -> Spec | ModelSpec:
     """Return the model as the flags change it."""
     return with_rope_settings(spec, rope_settings(spec, options), rope_flags(vars(options)))
 
 
-def with_rope_settings(spec: ModelSpec, settings: dict[str, Any], place: str) -> ModelSpec:
+def with_rope_settings(spec: Spec, settings: dict[str, Any], place: str) -> Spec | ModelSpec:
     """Return the model with the result of `rope_settings`. Error messages begin with `place`."""
     if not settings:
         return spec
@@ -43,7 +45,7 @@ def rope_flags(values: dict[str, Any]) -> str:
     return " ".join(f"{name} {str(value).removesuffix('.0')}" for name, value in given.items())
 
 
-def rope_settings(spec: ModelSpec, options: RunOptions) -> dict[str, Any]:
+def rope_settings(spec: Architecture, options: RunOptions) -> dict[str, Any]:
     """The settings of the language model's config that the flags change, with their new values."""
     old, wanted = _rope_of(spec), max(options.seq_length or 0, options.max_position_embeddings or 0)
     new = dict(old)
@@ -62,7 +64,7 @@ def rope_settings(spec: ModelSpec, options: RunOptions) -> dict[str, Any]:
     return settings | _written(spec, new)
 
 
-def seq_length_of(spec: ModelSpec, asked: int | None) -> int:
+def seq_length_of(spec: Architecture, asked: int | None) -> int:
     """Check `--seq-length` against the model's positions, or choose its default."""
     limit, kind = spec.max_length, _scaling_of(spec)
     if asked is None:
@@ -70,14 +72,16 @@ def seq_length_of(spec: ModelSpec, asked: int | None) -> int:
         return min(DEFAULT_SEQ_LENGTH, _original_length(spec) if kind == "dynamic" else limit)
     if asked <= limit:
         return asked
+    remedy = flags_to_reach(spec, asked)
+    if _scalings_of(spec) and not kind:
+        remedy += ", or with a larger --rotary-base"
     raise UserError(
         f"--seq-length {asked} is beyond the model's {limit} positions. Lower it, or extend the "
-        f"context with {flags_to_reach(spec, asked)}"
-        + (", or with a larger --rotary-base." if _scalings_of(spec) and not kind else ".")
+        f"context with {remedy}."
     )
 
 
-def flags_to_reach(spec: ModelSpec, length: int, kind: str | None = None) -> str:
+def flags_to_reach(spec: Architecture, length: int, kind: str | None = None) -> str:
     """The flags that give the model `length` positions, with the scaling `kind` if it can."""
     if length <= spec.max_length:
         return ""
@@ -90,10 +94,10 @@ def flags_to_reach(spec: ModelSpec, length: int, kind: str | None = None) -> str
     return f"--rope-scaling {kind} --rope-scaling-factor {factor}"
 
 
-def describe_change(before: ModelSpec, after: ModelSpec) -> str:
+def describe_change(before: Architecture, after: Architecture) -> str:
     """One line for the user on what the flags have done."""
 
-    def words(spec: ModelSpec) -> str:
+    def words(spec: Architecture) -> str:
         rope, kind = _rope_of(spec), _scaling_of(spec)
         scaling = f"{kind} x {rope.get('factor') or 1:g}" if kind else "unscaled"
         return f"{spec.max_length:,} positions ({scaling}, base {rope['rope_theta']:,.0f})"
@@ -104,55 +108,56 @@ def describe_change(before: ModelSpec, after: ModelSpec) -> str:
     return line
 
 
-def _rope_of(spec: ModelSpec) -> Rope:
+def _rope_of(spec: Architecture) -> Rope:
     rope = spec.hf_config.rope_parameters
     return rope if "rope_type" in rope else rope.get(_FULL) or rope[_SLIDING]
 
 
-def _scaling_of(spec: ModelSpec) -> str | None:
+def _scaling_of(spec: Architecture) -> str | None:
     rope = _rope_of(spec)
     if rope["rope_type"] == _PROPORTIONAL:
         return "linear" if rope.get("factor", 1) != 1 else None
     return None if rope["rope_type"] == "default" else rope["rope_type"]
 
 
-def _scalings_of(spec: ModelSpec) -> list[str]:
+def _scalings_of(spec: Architecture) -> list[str]:
     """The values of `--rope-scaling` that transformers can run this model with, the best first."""
     if _rope_of(spec)["rope_type"] == _PROPORTIONAL:
         return ["linear"]
     return [kind for kind in ("yarn", "llama3", "linear", "dynamic") if kind in spec.rope_types]
 
 
-def _factor_of(spec: ModelSpec) -> float:
+def _factor_of(spec: Architecture) -> float:
     rope = _rope_of(spec)
     implied = spec.max_length / rope[_ORIGINAL] if rope["rope_type"] == "yarn" else 1
     return (rope.get("factor") or implied) if _scaling_of(spec) else 1
 
 
-def _original_length(spec: ModelSpec) -> int:
+def _original_length(spec: Architecture) -> int:
     """The length that the model had before any scaling."""
     if _scaling_of(spec) == "dynamic":
         return spec.hf_config.max_position_embeddings
     return _rope_of(spec).get(_ORIGINAL) or round(spec.max_length / _factor_of(spec))
 
 
-def _length_per_factor(spec: ModelSpec, kind: str) -> float:
+def _length_per_factor(spec: Architecture, kind: str) -> float:
     """A published model may have other positions than its factor gives. Their ratio stays."""
     if kind == _scaling_of(spec):
         return spec.max_length / _factor_of(spec)
     return _original_length(spec)
 
 
-def _scaled(spec: ModelSpec, options: RunOptions, wanted: int) -> tuple[Rope, dict[str, Any]]:
+def _scaled(spec: Architecture, options: RunOptions, wanted: int) -> tuple[Rope, dict[str, Any]]:
     """Return the new rope parameters, and the config's new lengths."""
     rope, own, kinds = dict(_rope_of(spec)), _scaling_of(spec), _scalings_of(spec)
     kind = options.rope_scaling or own
     if kinds and kind is None:
         raise UserError(f"--rope-scaling-factor needs --rope-scaling, such as {kinds[0]}.")
     if kind is None or kind not in kinds:
+        remedy = f"--rope-scaling {kinds[0]} or --rotary-base" if kinds else "--rotary-base"
         raise UserError(
             f"{rope_flags(vars(options))}: transformers cannot run a {spec.model_type} model with "
-            f"that. Use {f'--rope-scaling {kinds[0]} or ' if kinds else ''}--rotary-base."
+            f"that. Use {remedy}."
         )
     unit, original = _length_per_factor(spec, kind), _original_length(spec)
     least = _factor_of(spec) if kind == own else 1
@@ -184,7 +189,7 @@ def _scaled(spec: ModelSpec, options: RunOptions, wanted: int) -> tuple[Rope, di
     return rope, lengths
 
 
-def _written(spec: ModelSpec, rope: Rope) -> dict[str, Any]:
+def _written(spec: Architecture, rope: Rope) -> dict[str, Any]:
     """The config's keys for `rope`, such that transformers 4 and 5 read the same from them."""
     ropes, theta, kind = spec.hf_config.rope_parameters, rope["rope_theta"], rope["rope_type"]
     part = {key: rope[key] for key in ["partial_rotary_factor"] if key in rope}

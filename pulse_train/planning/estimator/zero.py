@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pulse_train.distributed.layout import Layout
 from pulse_train.engine.settings import BUCKET
+from pulse_train.optim.adamw import STATE_BYTES
 from pulse_train.planning.estimator.job import Candidate, Job
 from pulse_train.planning.estimator.sizes import StageSizes
 
@@ -30,17 +31,19 @@ class Gradients(NamedTuple):
 
 
 def optimizer_state(job: Job, candidate: Candidate, stage: StageSizes) -> float:
-    """On the device: Adam's two moments and, under ZeRO, an fp32 copy of the weights."""
+    """On the device: the optimizer's state and, under ZeRO, an fp32 copy of the weights."""
     layout = candidate.layout
     if candidate.offload_optimizer:
         return 0
     if layout.zero == 0:
-        return 8 * stage.trained
+        return STATE_BYTES * stage.trained
     # ZeRO 3 steps the model's own share if that is in fp32 and on the device.
     copied = layout.zero < 3 or job.width < 4 or candidate.offload_param
     # Only the ranks that hold the same experts divide their state. In fp32 it needs no copy.
-    experts = (12 if job.width < 4 else 8) * stage.trained_experts * layout.expert / layout.data
-    return (12 if copied else 8) * stage.trained / layout.data + experts
+    expert_bytes = STATE_BYTES + (4 if job.width < 4 else 0)
+    experts = expert_bytes * stage.trained_experts * layout.expert / layout.data
+    dense_bytes = STATE_BYTES + (4 if copied else 0)
+    return dense_bytes * stage.trained / layout.data + experts
 
 
 def start_up(job: Job, candidate: Candidate, stage: StageSizes) -> float:
@@ -120,8 +123,8 @@ def host_memory(job: Job, candidate: Candidate, stage: StageSizes) -> float:
     pinned = _next_power_of_two if job.device == "cuda" else float
     if candidate.offload_optimizer:
         groups = _sub_groups(stage.trained_sizes, layout) if layout.zero == 3 else (share,)
-        # Adam's moments, and for each group the fp32 weights and their gradient.
-        total += 8 * share + 2 * sum(pinned(4 * size) for size in groups)
+        # the optimizer's state, and for each group the fp32 weights and their gradient.
+        total += STATE_BYTES * share + 2 * sum(pinned(4 * size) for size in groups)
         # The gradients are summed in one more buffer, unless the device does that.
         if layout.zero == 3 or (layout.zero == 2 and job.width == 4):
             total += pinned(4 * share)
@@ -140,11 +143,11 @@ def host_memory(job: Job, candidate: Candidate, stage: StageSizes) -> float:
 
 
 def save_copy(job: Job, candidate: Candidate, stage: StageSizes) -> float:
-    """The bytes that a rank copies to its host for a save: its fp32 weights and Adam's moments."""
+    """The bytes that a rank copies to its host for a save: fp32 weights and optimizer state."""
     layout = candidate.layout
     # Without ZeRO every rank has the whole state, and the first of them writes it.
     share = 1 / layout.data if layout.zero else 1
-    return 12 * share * (stage.trained + stage.trained_experts * layout.expert)
+    return (4 + STATE_BYTES) * share * (stage.trained + stage.trained_experts * layout.expert)
 
 
 def _next_power_of_two(size: float) -> float:
