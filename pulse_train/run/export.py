@@ -15,19 +15,20 @@ from pulse_train.checkpoint.manifest import Checksums
 from pulse_train.checkpoint.model_card import CARD, training_part
 from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.errors import UserError
-from pulse_train.hub import ModelFolder
 from pulse_train.printing import show
 from pulse_train.run.directory import RunDirectory, writing
 from pulse_train.run_record import is_run
+from pulse_train.weights.model_source import ModelSource
 
 
 class RunExport:
     """Writes and repairs `model/`, and notes its step in `run.json`. Only rank 0 uses this."""
 
     def __init__(
-        self, directory: RunDirectory, config: ResolvedConfig, base: ModelFolder | None
+        self, directory: RunDirectory, config: ResolvedConfig, source: ModelSource
     ) -> None:
-        self._directory, self._config, self._base = directory, config.checkpoints, base
+        self._directory, self._config, self._base = directory, config.checkpoints, source.folder
+        self._adapter = source.folders.adapter
         self._cache = config.data.data_cache_path
         self.folder = directory.path / "model"
 
@@ -73,8 +74,13 @@ class RunExport:
 
     def check_folder(self, folder: Path) -> None:
         """Refuse to export into a folder that holds anything but an earlier export."""
-        if self._base and folder == self._base.path.resolve():
-            raise UserError(f"{folder} is the model that this run starts from. Export elsewhere.")
+        for start in (self._base, self._adapter):
+            if start and start.path.resolve().is_relative_to(folder):
+                raise UserError(
+                    f"{folder} holds the model that this run starts from. Export elsewhere."
+                )
+        if self._directory.path.resolve().is_relative_to(folder):
+            raise UserError(f"{folder} holds this run's directory. Export to a folder of its own.")
         if folder.name == "model" and is_run(folder.parent):
             raise UserError(f"{folder} belongs to the run in {folder.parent}. Export elsewhere.")
         occupied = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))

@@ -91,7 +91,7 @@ class Run:
         self._saved_step = self.progress.iteration if resume.own else None
         limit = config.checkpoints.save_total_limit
         self._saver = CheckpointSaver(self._contents, directory, limit, world)
-        self._export = RunExport(directory, config, source.folder)
+        self._export = RunExport(directory, config, source)
         self.final = FinalModel(
             config.checkpoints, world, directory, self.progress, self._saver, self._export
         )
