@@ -5,9 +5,11 @@ import re
 import pytest
 
 from tests.docs.pages import MANUAL, ROOT, anchors, prose
+from tests.test_layers import ORDER
 
 CODE = ("pulse_train", "megatron_patches", "benchmarks", "examples", "launch", "tests")
 CODE_SUFFIXES = (".py", ".sh", ".sbatch", ".yaml", ".toml", ".ipynb")
+RUN_FOLDERS = ("model/", "model/adapter/", "checkpoints/", "reference/")
 
 
 def leads_somewhere(target, page):
@@ -56,3 +58,16 @@ def test_the_code_names_only_pages_that_exist():
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page for page in MANUAL[1:] if f"]({page})" not in readme] == []
+
+
+def test_the_architecture_page_has_each_package_in_the_order_of_imports():
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE) == ORDER
+
+
+@pytest.mark.parametrize("page", MANUAL)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`(?:python )?(\w+/[\w/]*(?:\.py|\.sh|/))[` ]", (ROOT / page).read_text())
+    roots = (ROOT, ROOT / "pulse_train")
+    ours = [path for path in paths if path not in RUN_FOLDERS]
+    assert [path for path in ours if not any((root / path).exists() for root in roots)] == []
