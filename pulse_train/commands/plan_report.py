@@ -1,4 +1,15 @@
-"""What `pulse-train plan` prints, as text and as JSON."""
+"""What `pulse-train plan` prints, as text and as JSON.
+
+`--json` prints one object for each layout, with these keys:
+
+- `flags`, `seq_length`: the flags for `train`, and the length that was planned for.
+- `memory`, `traffic`, `save_copy`: one rank's bytes by part, those that it sends in a step by axis,
+  and those of its host copy for an async checkpoint.
+- `bubble`, `step_time_s`: the pipeline's idle share, and the seconds of a step.
+- `fewer_recomputed`: such an object for the least `--recompute-num-layers`, if that saves time.
+- `steps`, `run_time_s`, `waiting`: with data, the run's length, and the share of the time that
+  uneven samples cost.
+"""
 
 import math
 from collections.abc import Iterator

@@ -2,6 +2,10 @@
 
 The tensors decide which modules are adapted. The config is only checked against them, since its
 patterns may be written for another class of the same model.
+
+Our note is `pulse_train.json`. It records the base's quantization and its fingerprint, as
+`base_weights` and, in the older form, `base_fingerprint`. It has version 1, or 2 if it holds
+`rope_settings`: the keys of the base's config that the RoPE flags have changed.
 """
 
 import math

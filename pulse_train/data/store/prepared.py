@@ -3,6 +3,10 @@
 Shards are separate commands that may run on different hosts. Each manifest describes the whole job,
 so that a reader can check that all shards did the same one. Its `stores` is null until its shard
 has finished.
+
+In version 1, a manifest is `prepared-I-of-N.json`. It has the sources, the template, the reading
+flags, the tokenizer's fingerprint, the `judgements` that the objective needs, and each file's size
+with a digest of its first and last 16 KiB.
 """
 
 from collections import defaultdict

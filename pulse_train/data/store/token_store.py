@@ -1,8 +1,18 @@
 """A token store is a folder that holds one data file's tokens as memory-mapped arrays.
 
-`tokens.bin` and `flags.bin` hold all samples back to back. `index.bin` says where each starts, and
-has a digest that is checked before the sample is used. `weights.bin` holds the token weights of the
-samples that `weighted.bin` lists. `store.json` is written last, and has the counts.
+Version 4 has these files, all little-endian:
+
+- `tokens.bin`: the ids of all samples back to back, as uint16 or uint32.
+- `flags.bin`: a byte for each token. It is 1 for a label, plus 2 at the start of an exchange, plus
+  4 on the first token of a sample with a rejected reply.
+- `index.bin`: an `INDEX` entry for each sample. Its digest, an XXH3 of the ids, flags and weights,
+  is checked before the sample is used.
+- `weighted.bin`, `weights.bin`: the int64 numbers of the samples that have weights, and a float32
+  for each of their tokens. Version 2 has neither file.
+- `set_aside.jsonl`: `[record, line, reason, message]` for each record without a sample.
+- `store.json`: the version, the id type, counts, notes, the files' sizes, and `bos_id`. That is the
+  BOS which each piece of a split sample repeats, and versions 2 and 3 lack it. This file is written
+  last. An unfinished store has the same in `progress.json`.
 """
 
 import json

@@ -1,4 +1,29 @@
-"""Builds the report on a run's data: record counts, lengths, packing, passes and duplicates."""
+"""Builds the report on a run's data: record counts, lengths, packing, passes and duplicates.
+
+`data inspect --json` prints it. In version 1, its top level describes the training set. `valid` and
+`test` map each other set's name to the same facts, without those about steps.
+
+- `template`, `seq_length`: as the run would use them.
+- `records`, `accepted`, `set_aside`: the account. `set_aside` maps a reason to its count, and
+  `set_aside_records` has the first 100 with file and line.
+- `held_out`, `not_read`: further records, which `--split` moved or which lie beyond a fraction.
+- `samples`, `tokens`, `supervised_tokens`, `supervised_share`: counted after long samples are
+  split, with each sample once. `examples` counts the pairs or labelled replies, or else samples.
+- `overlong`: the samples `split`, `truncated` and `dropped`, with `tokens_cut`, `labels_cut` and
+  `pieces_without_labels`.
+- `files`, `shapes` (the record formats), `notes`, `spelt_special_tokens`: what the files held.
+- `sources`: these counts for each source, and in training its `share` and its `passes`.
+- `lengths`: `min`, `median`, `max` and a `histogram`.
+- `packing_efficiency`: the share of the first epoch's packs that is filled, or kept free for BPE
+  dropout.
+- `prefix_sharing`: `computed_tokens`, `unshared_tokens` and the `saving` in the first `steps`, for
+  one data-parallel rank.
+- `steps_per_epoch`, `steps`: the steps of the first epoch, and of the run.
+- `duplicates`: the `count` of samples that equal an earlier one, and five `examples`.
+  `also_in_training`, in the other sets, has the samples that the training set has too.
+- `shown`: the samples of `--show`, as `spans` of `text` that are `trained` or not, with their
+  `side` and their lowest and highest `weights`.
+"""
 
 from itertools import groupby, islice, pairwise
 from typing import Any
