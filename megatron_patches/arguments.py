@@ -11,7 +11,7 @@ from pulse_train.config.runs import TrainConfig
 from pulse_train.errors import UserError
 from pulse_train.interop.parsing import parse
 from pulse_train.launch.environment import process_info
-from pulse_train.optim.schedule import fixed_length
+from pulse_train.planning.run_length import fixed_length
 from pulse_train.trainer.setup import RunSetup
 
 #: Megatron's defaults for flags that have none here.
@@ -123,7 +123,7 @@ def namespace_of(setup: RunSetup, deepspeed_config: str) -> ScriptArgs:
             values |= {field.name: bool(value), f"no_{field.name}": value is False}
     values |= {name: value for name, value in _DEFAULTS.items() if values[name] is None}
     values |= {
-        "train_iters": fixed_length(config),
+        "train_iters": fixed_length(config, config),
         "deepspeed_config": deepspeed_config,
         "remote_device": "cpu" if config.offload_param else "none",
         "rank": mesh.world.rank,

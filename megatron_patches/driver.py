@@ -21,13 +21,14 @@ from megatron_patches.arguments import ScriptConfig, namespace_of, parse_flags, 
 from megatron_patches.batches import SPLITS, ScriptSource
 from megatron_patches.model import LlamaModel, LlamaModelPipe
 from pulse_train.config.resolved import ResolvedConfig
+from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.errors import UserError
 from pulse_train.launch.environment import starts_ranks
 from pulse_train.launch.failure import reporting_failures
 from pulse_train.launch.signals import StopMonitor
 from pulse_train.launch.spawn import run_ranks
 from pulse_train.losses.cross_entropy import CrossEntropy
-from pulse_train.optim.schedule import batch_sizes, learning_rate, schedule_notes
+from pulse_train.optim.schedule import Schedule
 from pulse_train.planning.estimator.sizes import parameter_count
 from pulse_train.run.run import Run
 from pulse_train.trainer.lifetime import open_run, start_engine
@@ -117,7 +118,7 @@ def _train(
     stage, stages = mesh.rank("pipeline"), mesh.size("pipeline")
     model = model_provider(pre_process=stage == 0, post_process=stage == stages - 1)
     _check_model(model, stages, mesh.layout.zero)
-    mesh.world.print(*schedule_notes(setup.config, args.train_iters))
+    mesh.world.print(*Schedule.of(setup.resolved, args.train_iters).notes())
     engine, progress = start_engine(setup, run, model), run.progress
     args.iteration, args.consumed_train_samples = progress.iteration, progress.samples
     args.consumed_valid_samples = _validation_samples(run)
@@ -147,8 +148,8 @@ def _train(
         source.skip_validation_samples()
     # The script's forward steps compute their own loss, so the trainer's is never used.
     trainer = RankTrainer(model.model, CrossEntropy(), setup.resolved, mesh, engine, progress)
-    schedule = partial(learning_rate, setup.config, total=source.total_steps)
-    train_loop(trainer, run, source, schedule, monitor, Callbacks())
+    schedule = Schedule.of(setup.resolved, source.total_steps)
+    train_loop(trainer, run, source, schedule.learning_rate, monitor, Callbacks())
 
 
 def _validation_samples(run: Run) -> int:
@@ -184,7 +185,7 @@ def _loaders(datasets_provider: Function) -> list[Iterator[Any] | None]:
     validations, interval = 1, args.eval_interval
     if interval:
         validations += max(args.train_iters // interval - args.iteration // interval, 0)
-    train = batch_sizes(state.started().setup.config).packs_in(args.train_iters)
+    train = BatchSizes.of(state.started().setup.resolved.data).packs_in(args.train_iters)
     held_out = args.eval_iters * args.global_batch_size
     valid = args.consumed_valid_samples + validations * held_out
     if mesh.tp.rank:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import pulse_train
+from pulse_train.optim.adamw import STATE_NAMES
 
 ORDER = [
     "config",
@@ -127,3 +128,16 @@ def test_a_raw_read_of_a_manifest_is_found(line):
 def test_deepspeed_is_imported_in_one_place():
     files = [f for f in ROOT.rglob("*.py") if any(n.startswith("deepspeed") for n in imports_of(f))]
     assert files == [ROOT / "engine" / "internals.py"]
+
+
+def names_a_moment(source):
+    """Whether `source` has the name of one of Adam's moments, as a string or an identifier.
+
+    `exp_avgs` and the like are no such names: they are arguments of torch's functional AdamW.
+    """
+    return any(re.search(rf"\b{name}\b", source) for name in STATE_NAMES)
+
+
+def test_only_the_optim_package_knows_adams_moments_by_name():
+    knowing = [file for file in SOURCES if names_a_moment(file.read_text())]
+    assert knowing == [ROOT / "optim" / "adamw.py"]

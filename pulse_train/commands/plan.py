@@ -7,18 +7,19 @@ from dataclasses import replace
 from pulse_train.commands.plan_report import PlanReport, RunLength, why_nothing_fits
 from pulse_train.config.commands import PlanConfig
 from pulse_train.config.options import amended, flag
+from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.data.tokenization.tokenizer import read_tokenizer
 from pulse_train.errors import UserError
 from pulse_train.hub import open_folder, open_model
 from pulse_train.model.rope_scaling import flags_to_reach, rope_flags, with_rope_flags
-from pulse_train.optim.schedule import batch_sizes, sampled_steps
 from pulse_train.planning.estimator.data_sample import data_sample
 from pulse_train.planning.estimator.job import OFFLOADS, Job
 from pulse_train.planning.estimator.longest import SHORTEST, longest
 from pulse_train.planning.estimator.ranking import fewest_recomputed, fits, leanest, ranked
 from pulse_train.planning.estimator.search import Estimate, estimate_of, estimates, job_of
 from pulse_train.planning.estimator.work import Workload, WorkOf, full_sequences
+from pulse_train.planning.run_length import sampled_steps
 from pulse_train.printing import show
 
 
@@ -108,6 +109,6 @@ def _read_data(job: Job, config: PlanConfig) -> tuple[WorkOf, RunLength]:
         workload = Workload(
             job, sampler, shares and not (noisy or job.model.noisy), partial=sample.scale > 1
         )
-        steps = sampled_steps(config, corpus, sample.scale)
-        full_steps = batch_sizes(config).packs_in(steps) / job.global_batch_size
+        steps = sampled_steps(config, config, corpus, sample.scale)
+        full_steps = BatchSizes.of(config).packs_in(steps) / job.global_batch_size
         return workload.work, RunLength(corpus, sample.scale, steps, full_steps)

@@ -17,8 +17,6 @@ from pulse_train.data.batching.prefix_tree import MicroBatch
 from pulse_train.data.dataset.example import Example
 from pulse_train.kernels.segments import to_device
 
-SideSums = tuple[float, float]
-
 
 class LossOutput(NamedTuple):
     """The losses and metrics of one micro-batch."""

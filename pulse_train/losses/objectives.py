@@ -1,7 +1,6 @@
 """Which loss a run trains with."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.losses.base import Loss
@@ -21,9 +20,12 @@ PREFERENCES: dict[str, type[PreferenceLoss]] = {
 }
 
 
-def choose_loss(options: ObjectiveOptions, *arguments: Any) -> Loss:
-    reference: Mapping[int, SideSums] = arguments[-2]
-    function: LossFunction | None = arguments[-1]
+def choose_loss(
+    options: ObjectiveOptions,
+    reference: Mapping[int, SideSums],
+    function: LossFunction | None,
+) -> Loss:
+    """`reference` may still be empty. It is filled before the loss is first computed."""
     if function is not None:
         return UserFunction(function, reference)
     if options.objective in PREFERENCES:

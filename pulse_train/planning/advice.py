@@ -13,9 +13,9 @@ from pulse_train.data.dataset.preference_example import is_rejected
 from pulse_train.data.formats.extra_fields import PRE_ENCODED, TEXT
 from pulse_train.errors import UserError
 from pulse_train.model.config import ModelConfig
-from pulse_train.optim.schedule import fixed_length
 from pulse_train.planning.estimator.data_sample import whole_lengths
 from pulse_train.planning.learning_rates import usual_rate
+from pulse_train.planning.run_length import fixed_length
 
 #: With fewer steps than this, Adam has hardly moved the weights when the rate has decayed.
 FEW_STEPS = 20
@@ -84,7 +84,7 @@ def patience_warning(
 def _few_steps(config: TrainConfig, steps: int) -> Iterator[str]:
     if steps >= FEW_STEPS:
         return
-    if fixed_length(config) == steps:
+    if fixed_length(config, config) == steps:
         given = "iters" if config.train_iters else "samples" if config.train_samples else "tokens"
         fix = f"Unless this is a trial, raise --train-{given}."
     else:

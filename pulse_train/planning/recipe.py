@@ -13,7 +13,6 @@ from pulse_train.data.dataset.account import left_out_warning
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.preference_corpus import PreferenceCorpus
 from pulse_train.data.readers.sources import find_sources
-from pulse_train.optim.schedule import sampled_steps
 from pulse_train.planning.advice import (
     FEW_STEPS,
     covering_length,
@@ -27,6 +26,7 @@ from pulse_train.planning.fitting import Fit, fit_to
 from pulse_train.planning.hardware import Machine
 from pulse_train.planning.learning_rates import usual_rate
 from pulse_train.planning.record_kinds import refuse_unread_classes, survey
+from pulse_train.planning.run_length import sampled_steps
 from pulse_train.weights.model_source import ModelSource, resolve_model
 
 #: The first records of a source that are looked at, to tell whether some can be held out.
@@ -88,7 +88,7 @@ def complete(recipe: Recipe, machine: Machine) -> list[str]:
         fit = fit_to(machine, recipe.config, source, length, step)
         _choose_from(fit, recipe, whole)
         train = sample.load(recipe.config, fit.job.seq_length).train
-        steps = sampled_steps(recipe.config, train, sample.scale)
+        steps = sampled_steps(recipe.config, recipe.config, train, sample.scale)
         _choose_schedule(recipe, fit, steps)
         config = recipe.config
         # The counts of a sample would mislead.

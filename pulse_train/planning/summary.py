@@ -4,13 +4,12 @@ import sys
 from collections.abc import Iterator
 from itertools import pairwise
 
-from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.account import left_out_warning
 from pulse_train.data.dataset.loading import Datasets
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.distributed.host_memory import host_memory
 from pulse_train.launch.environment import process_info
-from pulse_train.optim.schedule import learning_rate, schedule_notes, warmup_outlasts
+from pulse_train.optim.schedule import Schedule
 from pulse_train.planning.advice import refuse_one_sided_kto, waste_warnings
 from pulse_train.planning.estimator.job import Candidate, Job
 from pulse_train.planning.estimator.memory import Memory, peak_memory
@@ -39,6 +38,7 @@ def print_summary(
     )
     device = "cuda" if setup.gpu_memory else world.device.type
     resolved = setup.resolved
+    schedule = Schedule.of(resolved, steps)
     job = Job.of_run(resolved, model, device)
     candidate = Candidate.of(resolved.parallel, world.size)
     if device == "cpu":
@@ -52,12 +52,12 @@ def print_summary(
     lines = [
         *_length(setup, sampler, steps),
         parameter_count(model),
-        *(schedule_notes(config, steps) or [_rates(config, steps)]),
+        *(schedule.notes() or [_rates(schedule)]),
         f"estimated memory of a rank: {_sizes(device, tensors, process, available)}",
     ]
     world.print("The run:", *(f"  {line}" for line in lines))
     warnings = left_out_warning(data.corpora().values())
-    warnings += filter(None, [warmup_outlasts(config, steps)])
+    warnings += filter(None, [schedule.warmup_warning()])
     # A run that has begun is bound to its data and its batch size.
     if steps and not taken:
         warnings += waste_warnings(config, model, data.train, steps, bool(data.valid))
@@ -85,9 +85,10 @@ def _length(setup: RunSetup, sampler: StepSampler, steps: int) -> Iterator[str]:
     yield f"tokens: about {tokens:,.0f}, of which {labels:,.0f} supervised; passes: {each}"
 
 
-def _rates(config: TrainConfig, steps: int) -> str:
-    first, last = (learning_rate(config, step, steps) for step in (1, steps or 1))
-    peak = last if warmup_outlasts(config, steps) else config.peak_lr
+def _rates(schedule: Schedule) -> str:
+    first = schedule.learning_rate(1)
+    last = schedule.learning_rate(max(schedule.total_steps, 1))
+    peak = last if schedule.warmup_warning() else schedule.options.lr
     return f"learning rate: {first:.3g} at first, {peak:.3g} at the peak, {last:.3g} at the end"
 
 

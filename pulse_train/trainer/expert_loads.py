@@ -6,13 +6,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pulse_train.distributed.mesh import Mesh
-from pulse_train.model.spec import ModelSpec
+from pulse_train.model.architecture import Architecture
 
 
 class ExpertLoads:
     """One rank's count, over the micro-batches of a batch. It stays on the device."""
 
-    def __init__(self, spec: ModelSpec, mesh: Mesh) -> None:
+    def __init__(self, spec: Architecture, mesh: Mesh) -> None:
         self._layers, self._counts = spec.expert_layers, mesh.tp.rank == 0
         #: `[layers with experts, experts]`. The sum over all ranks has each token once.
         self.table = torch.zeros(

@@ -29,7 +29,8 @@ from pulse_train.losses.base import Loss, TokenLoss
 from pulse_train.losses.objectives import choose_loss
 from pulse_train.losses.preference import SideSums
 from pulse_train.losses.user_function import UserFunction
-from pulse_train.optim.schedule import fixed_length, learning_rate
+from pulse_train.optim.schedule import Schedule
+from pulse_train.planning.run_length import fixed_length
 from pulse_train.replies import LossFunction
 from pulse_train.trainer.frozen_tokens import check_frozen_tokens
 from pulse_train.trainer.lifetime import free_memory, open_run, running_trainer
@@ -251,7 +252,7 @@ class RecordTrainer:
 
     def _scheduled_lr(self) -> float:
         config, step = self._config, self._trainer.progress.iteration + 1
-        options, total = config.optimizer, fixed_length(self._setup.config)
+        options, total = config.optimizer, fixed_length(config.optimizer, config.data)
         if total is None:
             has_an_end = options.lr_decay_iters or options.lr_decay_samples
             if options.epochs is not None or (options.lr_warmup_fraction and not has_an_end):
@@ -260,7 +261,7 @@ class RecordTrainer:
                     "the config train_iters, or call optim_step(lr)."
                 )
             total = _ENDLESS
-        lr = learning_rate(self._setup.config, step, total)
+        lr = Schedule.of(config, total).learning_rate(step)
         if step > total and lr == 0:
             raise UserError(
                 f"The schedule has ended with step {total}, so step {step} would learn nothing. "

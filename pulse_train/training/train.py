@@ -2,19 +2,20 @@
 
 import sys
 from dataclasses import replace
-from functools import partial
 
 from pulse_train.config.objective import WITH_REFERENCE
 from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.config.runs import TrainConfig
+from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.data.dataset.loading import Datasets, load_data
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.data.readers.in_memory import GivenData
 from pulse_train.errors import UserError
 from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.losses.objectives import choose_loss
-from pulse_train.optim.schedule import batch_sizes, learning_rate, total_steps
+from pulse_train.optim.schedule import Schedule
 from pulse_train.planning.advice import patience_warning
+from pulse_train.planning.run_length import total_steps
 from pulse_train.planning.summary import print_summary
 from pulse_train.replies import LossFunction
 from pulse_train.results import TrainResult
@@ -85,7 +86,7 @@ def _train(
             if stop is not None:
                 return _pause_in_reference_pass(run, stop)
         replies = SampleReplies(prompts, data.template, trainer, setup)
-        schedule = partial(learning_rate, setup.config, total=total)
+        schedule = Schedule.of(setup.resolved, total).learning_rate
         result = train_loop(trainer, run, source, schedule, monitor, callbacks, replies)
     callbacks.agree(world)  # One may have failed on the last scores.
     return result
@@ -95,7 +96,7 @@ def _load_data(setup: RunSetup, given: GivenData | None) -> tuple[Datasets, Step
     options, world = setup.resolved.data, setup.mesh.world
     files = find_shared_files(options, world, given)
     with world.together():
-        batch_sizes(setup.config)  # A mistake in the ramp-up should not wait for the tokenizer.
+        BatchSizes.of(options)  # A mistake in the ramp-up should not wait for the tokenizer.
         tokenizer, date = setup.model_source.tokenizer, setup.resume.template_date
         data = load_data(options, tokenizer, options.seq_length, files, date)
         sampler = StepSampler(
@@ -130,7 +131,7 @@ def _plan(setup: RunSetup, run: Run, data: Datasets, sampler: StepSampler) -> in
             setup.model_source, data.template, data.train, run.config.model, run.resume.continues
         )
         world.print(*warnings, file=sys.stderr)
-        total = total_steps(setup.config, sampler, run.progress)
+        total = total_steps(setup.resolved.optimizer, setup.resolved.data, sampler, run.progress)
         first_validation = next(iter(data.valid.values()), None)
         run.plan(total, None if first_validation is None else first_validation.fingerprint)
         if not run.idle:

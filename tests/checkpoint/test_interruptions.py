@@ -92,7 +92,7 @@ def test_the_failing_ranks_traceback_is_the_only_one_shown(tiny, tmp_path):
         "import os\n"
         "if os.environ.get('RANK') == '1':\n"
         "    import pulse_train.optim.schedule as schedule\n"
-        "    schedule.learning_rate = lambda options, step, total: 1e-3 / (2 - step)\n"
+        "    schedule.Schedule.learning_rate = lambda self, step: 1e-3 / (2 - step)\n"
     )
     words = flags(tiny | {"save": tmp_path / "run", "nproc": 2})
     result = command("train", *words, env=os.environ | {"PYTHONPATH": str(tmp_path)})

@@ -10,7 +10,7 @@ import torch
 from pulse_train import TrainConfig, UserError, train
 from pulse_train.engine.internals import deepspeed
 from pulse_train.interop.deepspeed_config import adopt, read_user_config
-from pulse_train.optim.schedule import learning_rate
+from tests.optim.test_schedule import learning_rate
 from tests.support.runs import assert_same_run, column, run
 
 SHIPPED = sorted((Path(__file__).parents[2] / "ds_configs").glob("*.json"))

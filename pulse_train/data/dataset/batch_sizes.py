@@ -4,8 +4,9 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from pulse_train.config.data import DataOptions
 from pulse_train.errors import UserError
 
 
@@ -25,9 +26,14 @@ class BatchSizes:
 
     def __init__(self, full: int, rampup: Sequence[int] | None = None) -> None:
         self.full = full
+        self.ramps_up = bool(rampup)
         self._stretches = _ramp(full, *rampup) if rampup else [_Stretch(0, 0, full)]
         #: The number of steps before the size stops growing.
         self.rampup_steps = self._stretches[-1].steps
+
+    @classmethod
+    def of(cls, options: DataOptions) -> Self:
+        return cls(options.global_batch_size, options.rampup_batch_size)
 
     def of_step(self, number: int) -> int:
         """The size of step `number`, counted from 1."""

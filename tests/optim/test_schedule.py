@@ -6,13 +6,23 @@ import torch
 from transformers import get_scheduler
 
 from pulse_train import TrainConfig, UserError, train
-from pulse_train.optim.schedule import batch_sizes, fixed_length, learning_rate
+from pulse_train.data.dataset.batch_sizes import BatchSizes
+from pulse_train.optim.schedule import Schedule
+from pulse_train.planning.run_length import fixed_length
 from tests.support.runs import assert_same_run, column
 
 
 def configured(**options):
     usual = {"model": "any", "seq_length": 100, "global_batch_size": 8, "lr": 2e-5}
     return TrainConfig(**usual | options)
+
+
+def learning_rate(config, step, total):
+    return Schedule(config, BatchSizes.of(config), total).learning_rate(step)
+
+
+def length_of(config):
+    return fixed_length(config, config)
 
 
 def rates(total, **options):
@@ -34,11 +44,11 @@ def test_the_rate_rests_at_its_minimum_after_the_decay():
 
 
 def test_samples_and_tokens_become_steps():
-    assert fixed_length(configured(train_samples=35)) == 4
-    assert fixed_length(configured(train_iters=9, train_tokens=1601)) == 3
+    assert length_of(configured(train_samples=35)) == 4
+    assert length_of(configured(train_iters=9, train_tokens=1601)) == 3
     with pytest.raises(UserError, match="less than one step"):
-        fixed_length(configured(train_samples=5))
-    assert fixed_length(configured(epochs=2)) is None
+        length_of(configured(train_samples=5))
+    assert length_of(configured(epochs=2)) is None
 
 
 def megatrons_sizes(full, start, increment, length, samples):
@@ -58,7 +68,7 @@ def test_a_ramp_up_has_megatrons_sizes_and_length():
         ramp = [chance.randint(1, 6), chance.randint(1, 4), chance.randint(1, 300)]
         full, samples = ramp[0] + ramp[1] * chance.randint(1, 20), chance.randint(6, 600)
         config = configured(global_batch_size=full, rampup_batch_size=ramp, train_samples=samples)
-        sizes = [batch_sizes(config).of_step(n + 1) for n in range(fixed_length(config))]
+        sizes = [BatchSizes.of(config).of_step(n + 1) for n in range(length_of(config))]
         assert sizes == megatrons_sizes(full, *ramp, samples)
 
 
@@ -82,7 +92,7 @@ def test_in_a_ramp_up_the_rate_follows_the_samples():
 )
 def test_a_ramp_up_that_cannot_be_is_refused(ramp, message):
     with pytest.raises(UserError, match=message):
-        batch_sizes(configured(rampup_batch_size=ramp))
+        BatchSizes.of(configured(rampup_batch_size=ramp))
 
 
 def test_a_run_resumes_exactly_within_its_ramp_up(tiny, tmp_path, capsys):
