@@ -8,6 +8,7 @@ QUICK = (
     "tests/compatibility/test_runs.py",
     "tests/config/",
     "tests/data/",
+    "tests/docs/test_links.py",
     "tests/engine/test_devices.py",
     "tests/interop/test_switching.py",
     "tests/interop/test_vocabulary.py",
