@@ -87,6 +87,8 @@ class OpCounter(TorchDispatchMode):
             return 2 * size_of([weights, moments]) + size_of(gradients)
         if name == "copy_" and _same_memory(*given[:2]):
             return 0
+        if name == "_foreach_zero_":
+            return size_of(given[0])
         if name in _FILLS:
             return size_of([given[1:], result])
         if name in _GATHERS:

@@ -59,7 +59,7 @@ def export_checkpoint(
     """
     chosen = checkpoint.manifest.export_dtypes
     dtypes = {name: DTYPES[dtype or chosen[name]] for name in checkpoint.shapes}
-    entries = entries_of(checkpoint.tensors(), checkpoint.shapes, dtypes)
+    entries = entries_of(checkpoint.model_weights(dtype), checkpoint.shapes, dtypes)
     if checkpoint.manifest.identity.adapter is None:
         entries = stacked(entries, checkpoint.manifest.stacks or {})
         config_files = exported_files(checkpoint, None, run)

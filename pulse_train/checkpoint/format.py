@@ -45,8 +45,9 @@ from pulse_train.checkpoint.files import (
 from pulse_train.checkpoint.manifest import VERSION, Checksums, Manifest, upgrade
 from pulse_train.distributed.world import World
 from pulse_train.errors import TrainingError, UserError
+from pulse_train.kernels.rounding import round_weights
 from pulse_train.limits import MAX_MANIFEST_BYTES, read_bytes
-from pulse_train.model.placement import Box, TensorSlice, overlap, slices
+from pulse_train.model.placement import Box, TensorSlice, WeightSource, overlap, slices
 from pulse_train.weights.files import FileWeights
 
 MANIFEST = "checkpoint.json"
@@ -214,6 +215,29 @@ class Checkpoint:
                     box = tuple(range(*map(int, axis.split(":"))) for axis in bounds.split(","))
                     pieces[name].append((self.folder / file, key, box))
         return CheckpointTensors(self.folder, pieces)
+
+    def model_weights(self, dtype: str | None = None) -> WeightSource:
+        """The weights for an export in `dtype`, or by default in the run's `export_dtypes`.
+
+        Those that go to bf16 are rounded as the run rounded them, so they are what it validated.
+        """
+        dtypes = self.manifest.export_dtypes
+        in_bf16 = {name for name in dtypes if (dtype or dtypes[name]) == "bf16"}
+        return _Dithered(self.tensors(), in_bf16) if self.manifest.dithers else self.tensors()
+
+
+@dataclass
+class _Dithered:
+    """Master weights, of which those in `names` are read as the model had them in bf16."""
+
+    masters: WeightSource
+    names: set[str]
+
+    def read(self, part: TensorSlice) -> Tensor:
+        values = self.masters.read(part)
+        if part.name not in self.names or values.dtype != torch.float32:
+            return values
+        return round_weights(values.contiguous(), torch.empty(values.shape, dtype=torch.bfloat16))
 
 
 #: What has been read of an open file stays in memory. So files are closed after this much.

@@ -134,6 +134,11 @@ class Manifest:
         """The number of processes that wrote the checkpoint."""
         return len(self.pieces)
 
+    @property
+    def dithers(self) -> bool:
+        """Whether the model's weights were a dithered bf16 copy of the stored master weights."""
+        return bool(self.config.get("bf16")) and self.earlier_release is None
+
     def as_stored(self) -> dict[str, Any]:
         """Return the content of `checkpoint.json`, without its checksum."""
         progress = asdict(self.progress)

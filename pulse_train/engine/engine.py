@@ -8,7 +8,7 @@ the weights:
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import repeat
@@ -28,6 +28,7 @@ from pulse_train.kernels.main_grad import offer_main_grad
 from pulse_train.model.placement import TensorSlice, WeightSource, placement_of
 from pulse_train.model.recompute import RecomputedBlock
 from pulse_train.optim.adamw import STATE_NAMES, AdamW
+from pulse_train.optim.model_copy import DitheredCopies
 from pulse_train.optim.step import TrainedWeights, optimizer_step
 from pulse_train.optim.trained_weights import (
     FlatBuffer,
@@ -266,6 +267,8 @@ class Engine:
             internals.skip_gradient_clearing(engine)
             internals.replace_optimizer_step(engine, self._take_own_step)
             return [self._sharded_dense_weights()]
+        if engine.bfloat16_enabled():
+            internals.replace_optimizer_step(engine, _with_dithering(engine.optimizer.step))
         if self._zero_stage < 3:
             internals.reduce_to_owners(engine)
             internals.extend_gradient_norm(engine, self._join_deepspeeds_step)
@@ -353,9 +356,18 @@ class Engine:
                 yield parameter, master.start, _view(master, self._experts.adam, kind)
 
     def _refresh_weights(self) -> None:
-        internals.refresh_weights(self._engine)
+        with DitheredCopies():
+            internals.refresh_weights(self._engine)
         if self._experts:
             self._experts.weights.refresh_weights()
+
+
+def _with_dithering(step: Callable[[], None]) -> Callable[[], None]:
+    def dithering_step() -> None:
+        with DitheredCopies():
+            step()
+
+    return dithering_step
 
 
 def _view(master: internals.MasterWeights, adam: AdamW, kind: str) -> Tensor:

@@ -137,6 +137,12 @@ def _adamw(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
     return master, gradient, weights, *moments
 
 
+def _rounding(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
+    """The error of each value, since any way to round comes close to the values themselves."""
+    master = new.fp32(3000)
+    return [kernels.round_weights(master, master.new_empty(3000, dtype=torch.bfloat16)) - master]
+
+
 def _convolution(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
     return _over_two_trees(kernels.convolution, [new(109, 176)[:, :144], new(144, 4)], new)
 
@@ -173,6 +179,7 @@ _CHECKS: dict[tuple[str, ...], Callable[[Kernels, _Inputs], Sequence[Tensor]]] =
     ("lora_product", "lora_input_gradient", "lora_factor_gradients"): _lora,
     ("dequantize",): _quantized,
     ("adamw",): _adamw,
+    ("round_weights",): _rounding,
     ("convolution",): _convolution,
     ("delta_rule",): _delta_rule,
 }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pulse_train.kernels import adapter, reference
+from pulse_train.kernels import adapter, reference, rounding
 from pulse_train.kernels.quantized import QuantizedLayout
 from pulse_train.kernels.recurrent import reference as recurrent
 
@@ -62,5 +62,6 @@ class Kernels(NamedTuple):
     lora_factor_gradients: Callable[..., tuple[Tensor, Tensor]] = adapter.lora_factor_gradients
     dequantize: Callable[[Tensor, QuantizedLayout, torch.dtype], Tensor] = reference.dequantize
     adamw: Callable[..., Tensor] = reference.adamw
+    round_weights: Callable[[Tensor, Tensor], Tensor] = rounding.round_weights
     convolution: Callable[..., Tensor] = recurrent.convolution
     delta_rule: Callable[..., Tensor] = recurrent.delta_rule

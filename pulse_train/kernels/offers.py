@@ -64,6 +64,7 @@ def triton_layers(dtype: torch.dtype, capability: tuple[int, int]) -> Offer:
         lora,
         norm,
         products,
+        rounding,
         softmax,
     )
 
@@ -78,6 +79,7 @@ def triton_layers(dtype: torch.dtype, capability: tuple[int, int]) -> Offer:
         softmax.softmax_sums,
         softmax.softmax_gradient,
         dequantize.dequantize,
+        rounding.round_weights,
     ]
     remark = "Triton's"
     if capability >= _AMPERE:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pulse_train.kernels.matmul import matmul, matmul_into
 from pulse_train.kernels.quantized import BLOCK, GROUP, QuantizedLayout
+from pulse_train.kernels.rounding import round_weights
 from pulse_train.kernels.segments import Segments, visible
 
 #: cuDNN is left out. Torch prefers it on an H100, but it builds a plan for every new length.
@@ -303,6 +304,9 @@ def adamw(
         eps=step.eps,
         maximize=False,
     )
-    weights.copy_(master)
+    if weights.dtype == torch.bfloat16:
+        round_weights(master, weights)
+    else:
+        weights.copy_(master)
     gradient.zero_()
     return master

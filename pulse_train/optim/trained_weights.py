@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from pulse_train.model.placement import placement_of
 from pulse_train.optim.adamw import AdamW
+from pulse_train.optim.model_copy import copy_to_model
 from pulse_train.optim.step import squared_norm
 from pulse_train.optim.update_rules import UpdateRule
 
@@ -137,7 +138,7 @@ class ShardedWeights:
     def refresh_weights(self) -> None:
         """Copy the master weights to the model on every rank, after they have been loaded."""
         for master, model_share in self._model_shares.items():
-            model_share.copy_(master)
+            copy_to_model(master, model_share)
         self._gather_weights()
 
     def _gather_weights(self) -> None:

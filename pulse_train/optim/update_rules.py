@@ -8,6 +8,7 @@ from torch import Tensor
 from pulse_train.kernels.choice import kernels_for
 from pulse_train.kernels.reference import AdamStep
 from pulse_train.optim.adamw import STATE_NAMES, AdamW
+from pulse_train.optim.model_copy import copy_to_model
 
 #: `rule(adam, weights, factor, norm)` multiplies the gradients by `factor`, updates the fp32 master
 #: weights, copies them to the model's weights and sets the gradients to zero.
@@ -34,7 +35,7 @@ def update_with_torch(
     adam.skip_unless_finite(norm)
     adam.step()
     for master, model_weights in weights.items():
-        model_weights.copy_(master)
+        copy_to_model(master, model_weights)
     torch._foreach_zero_(gradients)
 
 

@@ -53,7 +53,7 @@ def newest_model(
             with together():
                 if checkpoint.manifest.identity.adapter is None:
                     write_folder(model, checkpoint.config_files())
-                    weights = checkpoint.tensors()
+                    weights = checkpoint.model_weights()
                 else:
                     export_checkpoint(checkpoint, model, adapter_only=True)
             options = amended(options, model=model)

@@ -14,9 +14,11 @@ import torch
 from pulse_train import TrainConfig
 from pulse_train.data.batching.micro_batcher import MicroBatcher
 from pulse_train.distributed.world import join_world
+from pulse_train.engine import internals
 from pulse_train.engine.engine import STATE_KINDS, Engine, zero_init
 from pulse_train.engine.internals import deepspeed
 from pulse_train.engine.modules import PipelineStage
+from pulse_train.kernels.rounding import round_weights
 from pulse_train.losses.cross_entropy import CrossEntropy
 from pulse_train.model.inputs import ModelInputs
 from pulse_train.trainer.setup import set_up
@@ -38,6 +40,7 @@ KINDS = {
         "zero2-bf16": {"zero": 2} | BF16,
         "zero2-offload": {"zero": 2} | OFFLOAD,
         "zero3": {"zero": 3},
+        "zero3-bf16": {"zero": 3} | BF16,
         "zero3-fp16": {"zero": 3} | FP16,
         "zero3-offload": {"zero": 3, "offload_param": True} | OFFLOAD,
         "experts": EXPERTS,
@@ -106,6 +109,15 @@ class Bench:
         tensors = torch.cat([values.flatten() for values in pieces])
         return {"norms": norms, "tensors": tensors, "steps": self.engine.state()["adam_steps"]}
 
+    def masters_and_weights(self):
+        """This rank's master weights, and the same elements as the model has them."""
+        masters, weights = [], []
+        for parameter, start, master in self.engine._shares("weight"):
+            held, first = internals.held_values(parameter)
+            masters.append(master)
+            weights.append(held[start - first :][: len(master)])
+        return torch.cat(masters), torch.cat(weights)
+
     def one_call(self):
         self.engine.accumulate(self.steps(EXAMPLES, labels(EXAMPLES)), last=True)
         return self.engine.update(LR)
@@ -132,7 +144,9 @@ def experiments(bench):
         raise ZeroDivisionError
 
     bench.reset()
+    results["loaded"] = bench.masters_and_weights()
     results["one call"] = bench.result([bench.one_call(), bench.one_call()])
+    results["updated"] = bench.masters_and_weights()
     bench.reset()
     results["two calls"] = bench.result([bench.two_calls(), bench.two_calls()])
     bench.reset()
@@ -221,3 +235,11 @@ def test_a_gradient_that_is_not_finite_or_is_discarded_leaves_no_trace(outcomes,
     for results in outcomes(kind):
         assert results["norm of NaN"] is None
         assert_bit_equal(results["after mishaps"], results["one call"])
+
+
+@pytest.mark.parametrize("kind", [name for name in CASES if "bf16" in name])
+def test_every_engine_dithers_the_models_copy_alike(outcomes, kind):
+    for results in outcomes(kind):
+        for masters, weights in (results["loaded"], results["updated"]):
+            assert torch.equal(weights, round_weights(masters, torch.empty_like(weights)))
+            assert not torch.equal(weights, masters.bfloat16())

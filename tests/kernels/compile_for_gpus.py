@@ -27,6 +27,7 @@ from pulse_train.kernels.triton import (
     lora,
     norm,
     products,
+    rounding,
     scan,
     softmax,
 )
@@ -56,6 +57,7 @@ def launch_all(shape, dtype):
             norm.rms_norm_backward(normed, update, summed, weight, scales, trained)
     elementwise.rotate(qkv[:, :heads], angles.float(), angles.float(), 1, new(TOKENS, heads, head))
     elementwise.swiglu_backward(new(TOKENS, 2 * width), elementwise.swiglu(new(TOKENS, 2 * width)))
+    rounding.round_weights(each, each.bfloat16())
     for columns in (vocabulary, 3):
         kept = softmax.softmax_sums(new(TOKENS, columns), numbers)[1]
         softmax.softmax_gradient(kept, numbers, each, each, each)

@@ -11,6 +11,7 @@ from pulse_train.kernels.choice import choose_kernels
 from pulse_train.kernels.cpu.bf16.products import Term, multiply
 from pulse_train.kernels.interface import Kernels
 from pulse_train.kernels.reference import AdamStep
+from pulse_train.kernels.rounding import round_weights
 from tests.gpu import test_triton as layers
 from tests.kernels.test_cpu import attention_pair, heads, random_forest, results
 from tests.support.cpu_kernels import cpu_kernels
@@ -59,7 +60,7 @@ def test_every_kernel_of_a_llama_is_compiled():
     chosen = choose_kernels(CPU, BF16)._asdict()
     plain = {name for name, kernel in Kernels()._asdict().items() if chosen[name] is kernel}
     others = {"clamped_swiglu", "clamped_swiglu_backward", "convolution", "delta_rule"}
-    assert plain == {"replaced", *others}
+    assert plain == {"replaced", "round_weights", *others}
 
 
 def among_nans(random, rows, columns):
@@ -153,7 +154,8 @@ def test_the_update_in_one_pass_is_torchs_adamw(size):
         with torch.no_grad():
             step = AdamStep(number, *settings, clipping=0.7)
             choose_kernels(CPU, BF16).adamw(master, gradient, moments, weights, step)
-        assert not gradient.any() and torch.equal(weights, master.bfloat16())
+        assert not gradient.any()
+        assert torch.equal(weights, round_weights(master, torch.empty_like(weights)))
     state = optimizer.state[expected]
     wanted = [each.detach().float() for each in (expected, state["exp_avg"], state["exp_avg_sq"])]
     torch.testing.assert_close([master, *moments], wanted, atol=1e-6, rtol=1e-5)

@@ -1,12 +1,15 @@
 """bf16 on a CPU: when `init` chooses it, and the update of a rank that has no peers."""
 
+import json
+
 import pytest
 import torch
 
+from pulse_train import EvalConfig, evaluate
 from pulse_train.kernels.cpu import processor
 from tests.planning.test_first_run import init
 from tests.support.cpu_kernels import cpu_kernels
-from tests.support.models import reference_model
+from tests.support.models import make_model, reference_model
 from tests.support.runs import column, run, state, train_reference
 
 ZEN_5, SAPPHIRE_RAPIDS = "AuthenticAMD avx512_bf16", "GenuineIntel avx512_bf16 amx_bf16"
@@ -44,3 +47,13 @@ def test_a_lone_rank_updates_as_adamw_does_and_keeps_steps_too_small_for_bf16(ti
     ours = torch.cat([(saved["weight", name] - start).flatten() for name, start in before.items()])
     theirs = torch.cat([(p - before[name]).flatten() for name, p in model.named_parameters()])
     assert torch.dist(ours, theirs) < 0.1 * theirs.norm()
+
+
+def test_the_export_and_the_checkpoint_score_as_the_run_validated(tiny, tmp_path):
+    model = make_model(tmp_path / "model", dtype=torch.bfloat16)
+    folder = run(tmp_path / "run", tiny, model=model, bf16=True, lr=1e-4)
+    validated = json.loads((folder / "eval.jsonl").read_text().splitlines()[-1])["loss"]
+    flags = {"data_path": tiny["valid_data_path"], "seq_length": tiny["seq_length"], "bf16": True}
+    for scored in (folder / "model", folder / "checkpoints" / "iter_0000004"):
+        (score,) = evaluate(EvalConfig(model=scored, **flags))
+        assert score.loss == pytest.approx(validated, rel=1e-6)

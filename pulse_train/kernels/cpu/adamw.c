@@ -2,6 +2,17 @@
 
 #include "values.h"
 
+#ifdef BF16
+/* The bf16 values that the weights round to, as floats. kernels/rounding.py explains how. */
+INLINE Floats dithered(Floats weights) {
+    Bits bits = (Bits)weights;
+    Bits dither = (bits >> 16) * 40503 & 0xffff;
+    return where(weights == weights, (Floats)((bits + dither) & 0xffff0000), weights);
+}
+#else
+INLINE Floats dithered(Floats weights) { return weights; }
+#endif
+
 /* All tensors have `size` elements. `decay` is 1 - rate * weight decay. `step_size` and
  * `correction` hold Adam's two bias corrections. */
 void adamw(float *master, float *gradient, float *average, float *square_average, Value *weights,
@@ -21,7 +32,7 @@ void adamw(float *master, float *gradient, float *average, float *square_average
         store_floats(average + at, mean, left);
         store_floats(square_average + at, square, left);
         store_floats(master + at, weight, left);
-        store_some(weights + at, weight, left);
+        store_some(weights + at, dithered(weight), left);
         store_floats(gradient + at, spread(0), left);
     }
 }

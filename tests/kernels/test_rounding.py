@@ -1,0 +1,41 @@
+"""The dithered rounding of master weights to bf16."""
+
+import pytest
+import torch
+
+from pulse_train.kernels.rounding import round_weights
+
+
+def rounded(master):
+    return round_weights(master, torch.empty_like(master, dtype=torch.bfloat16))
+
+
+def pretrained(count=1 << 18):
+    return (0.02 * torch.randn(count, generator=torch.Generator().manual_seed(0))).bfloat16()
+
+
+def test_each_bf16_value_is_kept():
+    every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(torch.bfloat16)
+    torch.testing.assert_close(rounded(every.float()), every, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_nan_with_any_bits_stays_one():
+    nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
+    assert rounded(nans).isnan().all()
+
+
+def test_the_result_is_a_neighbour_and_never_falls_as_the_weight_rises():
+    master = torch.randn(200_001, generator=torch.Generator().manual_seed(0)).sort().values
+    result = rounded(master).float()
+    assert (result.diff() >= 0).all()
+    assert ((result - master).abs() < master.abs() * 2**-7).all()
+
+
+@pytest.mark.parametrize("update", [1e-6, 1e-5])
+def test_an_update_that_rounding_to_nearest_hides_arrives_on_average(update):
+    start = pretrained()
+    start = start[start.abs() > 0.01].float()
+    signs = torch.randn(len(start), generator=torch.Generator().manual_seed(1)).sign()
+    master = start + update * signs
+    assert torch.equal(master.bfloat16().float(), start)
+    assert ((rounded(master) - start) * signs).mean().item() == pytest.approx(update, rel=0.1)
