@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import pulse_train
-from pulse_train.config.resolved import ResolvedConfig
+from pulse_train.config.resolved import ResolvedConfig, ResolvedParallel
 from pulse_train.data.dataset.example import Example, Sample
 from pulse_train.distributed.layout import Layout
 from pulse_train.distributed.mesh import Mesh
@@ -121,7 +121,10 @@ def count(case: dict[str, Any]) -> OpCounter:
             return builder.build(examples, batches, CrossEntropy(), ["data"]).forward_steps
 
         assert len(forward_steps()) == case["micro_batches"]
-        settings = deepspeed_settings(config, {}, ranks, torch.device("cuda"))
+        parallel = ResolvedParallel.of(config, "cuda")
+        settings = deepspeed_settings(
+            parallel, config.precision, config.clip_grad, {}, ranks, torch.device("cuda")
+        )
         with counter:
             engine = Engine(model, config, settings, mesh)
             for _ in ("warm-up", "counted"):

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from pulse_train.config.options import amended, base_type, explicit, flag, option
@@ -115,17 +115,17 @@ def with_batch_size(config: TrainConfig, data_ranks: int) -> TrainConfig:
 
 def namespace_of(setup: RunSetup, deepspeed_config: str) -> ScriptArgs:
     config, mesh, spec = setup.config, setup.mesh, setup.model_source.spec
-    values = asdict(config)
-    for field in fields(config):
+    values = config.stored()
+    for field in fields(ScriptConfig):
         value = values[field.name]
         values |= dict.fromkeys(field.metadata["option"].aliases, value)
         if base_type(field.type) is bool:
             values |= {field.name: bool(value), f"no_{field.name}": value is False}
     values |= {name: value for name, value in _DEFAULTS.items() if values[name] is None}
     values |= {
-        "train_iters": fixed_length(config, config),
+        "train_iters": fixed_length(config.optimizer, config.data),
         "deepspeed_config": deepspeed_config,
-        "remote_device": "cpu" if config.offload_param else "none",
+        "remote_device": "cpu" if config.parallel.offload_param else "none",
         "rank": mesh.world.rank,
         "world_size": mesh.world.size,
         "local_rank": process_info().local_rank,

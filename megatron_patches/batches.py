@@ -41,7 +41,9 @@ class ScriptSource:
         self._model, self._forward_step, self._progress = model, forward_step, progress
         self._iterators, self._args, self._mesh = iterators, state.get_args(), state.mesh()
         #: The rows in one micro-batch of each data-parallel rank.
-        self._rows = state.started().setup.config.micro_batch_size * self._mesh.size("data")
+        self._rows = state.started().setup.config.parallel.micro_batch_size * self._mesh.size(
+            "data"
+        )
         self._flops = training_flops(model.model.config)
         flags = {split: getattr(self._args, flag) for split, flag in SPLITS.items()}
         given = {split: iterator is not None for split, iterator in iterators.items()}
@@ -58,7 +60,7 @@ class ScriptSource:
                 self._wanted.add(split)
             if not all(map(all, has)):
                 self._first_stage_reads.add(split)
-        patience = state.started().setup.config.early_stopping_patience
+        patience = state.started().setup.config.stopping.early_stopping_patience
         if patience and "validation" not in self._wanted:
             raise UserError("--early-stopping-patience needs validation, and the script has none.")
         self.total_steps = self._args.train_iters if "train" in self._wanted else progress.iteration
@@ -78,7 +80,7 @@ class ScriptSource:
 
     def held_out(self, split: str) -> Iterator[tuple[str, Iterator[GlobalBatch]]]:
         self._update_args()
-        args, each = self._args, state.started().setup.config.global_batch_size // self._rows
+        args, each = self._args, state.started().setup.config.data.global_batch_size // self._rows
         if split not in self._wanted or not args.eval_iters:
             return
         items = self._fetch(split, args.eval_iters * each)

@@ -20,7 +20,6 @@ from megatron_patches import state
 from megatron_patches.arguments import ScriptConfig, namespace_of, parse_flags, with_batch_size
 from megatron_patches.batches import SPLITS, ScriptSource
 from megatron_patches.model import LlamaModel, LlamaModelPipe
-from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.errors import UserError
 from pulse_train.launch.environment import starts_ranks
@@ -92,9 +91,7 @@ def _refuse_flags_of_train(config: ScriptConfig) -> None:
 
 
 def _start(config: ScriptConfig, own: dict[str, Any], stack: ExitStack) -> None:
-    setup = stack.enter_context(set_up(config))
-    setup.config = with_batch_size(setup.config, setup.mesh.size("data"))
-    setup.resolved = ResolvedConfig.of(setup.config, setup.mesh.world.device.type)
+    setup = stack.enter_context(set_up(config, fit_batch_size=with_batch_size))
     file = Path(stack.enter_context(TemporaryDirectory(prefix="pulse-train-")), "deepspeed.json")
     file.write_text(json.dumps(setup.settings))
     args = namespace_of(setup, str(file))
@@ -113,12 +110,12 @@ def _train(
 ) -> None:
     setup, args = state.started().setup, state.get_args()
     mesh = setup.mesh
-    run = open_run(setup, data_fingerprint=json.dumps(setup.resolved.data.data_path))
+    run = open_run(setup, data_fingerprint=json.dumps(setup.config.data.data_path))
     mesh.world.print(parameter_count(setup.model_config))
     stage, stages = mesh.rank("pipeline"), mesh.size("pipeline")
     model = model_provider(pre_process=stage == 0, post_process=stage == stages - 1)
     _check_model(model, stages, mesh.layout.zero)
-    mesh.world.print(*Schedule.of(setup.resolved, args.train_iters).notes())
+    mesh.world.print(*Schedule.of(setup.config, args.train_iters).notes())
     engine, progress = start_engine(setup, run, model), run.progress
     args.iteration, args.consumed_train_samples = progress.iteration, progress.samples
     args.consumed_valid_samples = _validation_samples(run)
@@ -147,8 +144,8 @@ def _train(
     if "consumed_valid_samples" not in read:
         source.skip_validation_samples()
     # The script's forward steps compute their own loss, so the trainer's is never used.
-    trainer = RankTrainer(model.model, CrossEntropy(), setup.resolved, mesh, engine, progress)
-    schedule = Schedule.of(setup.resolved, source.total_steps)
+    trainer = RankTrainer(model.model, CrossEntropy(), setup.config, mesh, engine, progress)
+    schedule = Schedule.of(setup.config, source.total_steps)
     train_loop(trainer, run, source, schedule.learning_rate, monitor, Callbacks())
 
 
@@ -185,7 +182,7 @@ def _loaders(datasets_provider: Function) -> list[Iterator[Any] | None]:
     validations, interval = 1, args.eval_interval
     if interval:
         validations += max(args.train_iters // interval - args.iteration // interval, 0)
-    train = BatchSizes.of(state.started().setup.resolved.data).packs_in(args.train_iters)
+    train = BatchSizes.of(state.started().setup.config.data).packs_in(args.train_iters)
     held_out = args.eval_iters * args.global_batch_size
     valid = args.consumed_valid_samples + validations * held_out
     if mesh.tp.rank:

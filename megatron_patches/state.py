@@ -98,8 +98,10 @@ def get_timers() -> Timers:
 def get_num_microbatches() -> int:
     """The micro-batches that each rank runs in the current step."""
     config = started().setup.config
-    sizes = BatchSizes(config.global_batch_size, config.rampup_batch_size)
-    return sizes.of_step(get_args().iteration + 1) // (config.micro_batch_size * mesh().layout.data)
+    sizes = BatchSizes.of(config.data)
+    return sizes.of_step(get_args().iteration + 1) // (
+        config.parallel.micro_batch_size * mesh().layout.data
+    )
 
 
 def print_rank_0(text: object) -> None:

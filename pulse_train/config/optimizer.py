@@ -77,12 +77,6 @@ class OptimizerOptions(Options):
         1.0, "gradient clipping: the largest gradient norm, or 0 for no clipping", minimum=0
     )
 
-    @property
-    def peak_lr(self) -> float:
-        """`lr`, once the run's set-up has filled in its default."""
-        assert self.lr is not None
-        return self.lr
-
     def check(self) -> None:
         super().check()
         if self.lr is not None and self.min_lr > self.lr:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.resolved import ResolvedParallel
 from pulse_train.engine.internals import deepspeed
 from pulse_train.errors import UserError
 
@@ -31,7 +31,9 @@ class Gathering(NamedTuple):
 
 
 def deepspeed_settings(
-    config: TrainConfig,
+    parallel: ResolvedParallel,
+    precision: str,
+    clip_grad: float,
     user: dict[str, Any],
     data_ranks: int,
     device: torch.device,
@@ -43,15 +45,15 @@ def deepspeed_settings(
     """
     bucket, pin = BUCKET[device.type], device.type == "cuda"
     zero: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
-    if config.zero_stage == 3:
+    if parallel.zero_stage == 3:
         gathering = Gathering.of(device.type, largest_block)
         zero["stage3_prefetch_bucket_size"] = gathering.prefetch
         zero["stage3_max_live_parameters"] = gathering.live
         zero["stage3_max_reuse_distance"] = gathering.reuse
-    if config.zero_stage == 2:
+    if parallel.zero_stage == 2:
         # It makes the host wait after each micro-batch, which a lone rank gains nothing from.
         zero["overlap_comm"] = pin and data_ranks > 1
-    offloads = [name for name in ("offload_optimizer", "offload_param") if getattr(config, name)]
+    offloads = [name for name in ("offload_optimizer", "offload_param") if getattr(parallel, name)]
     defaults: dict[str, Any] = {
         "zero_optimization": zero | {name: {"pin_memory": pin} for name in offloads},
         "data_types": {"grad_accum_dtype": "fp32"},
@@ -60,12 +62,12 @@ def deepspeed_settings(
         "timers": {"throughput": {"enabled": False}},
     }
     fixed_zero: dict[str, Any] = {name: {"device": "cpu"} for name in offloads}
-    if config.zero_stage == 1:
+    if parallel.zero_stage == 1:
         # With it, the pipeline engine never exchanges the gradients, and says nothing.
         fixed_zero["overlap_comm"] = False
     # With it, DeepSpeed's map from a weight to its fp32 copy points at other weights.
     fixed_zero["round_robin_gradients"] = False
-    if config.tensor_model_parallel_size > 1:
+    if parallel.tensor_model_parallel_size > 1:
         # ZeRO 3 sums the norm once for each sub-group, and uneven shares could differ in those.
         fixed_zero["sub_group_size"] = 1 << 62
     if user.get("wall_clock_breakdown"):
@@ -73,27 +75,27 @@ def deepspeed_settings(
         defaults["steps_per_print"] = 10
     fixed = {
         # The engine is told the number of micro-batches anew for each step.
-        "train_batch_size": config.micro_batch_size * data_ranks,
-        "train_micro_batch_size_per_gpu": config.micro_batch_size,
+        "train_batch_size": parallel.micro_batch_size * data_ranks,
+        "train_micro_batch_size_per_gpu": parallel.micro_batch_size,
         "gradient_accumulation_steps": 1,
         # Without ZeRO we clip ourselves: the pipeline engine would take each stage's own norm.
-        "gradient_clipping": config.clip_grad if config.zero_stage else 0.0,
-        "zero_optimization": fixed_zero | {"stage": config.zero_stage},
+        "gradient_clipping": clip_grad if parallel.zero_stage else 0.0,
+        "zero_optimization": fixed_zero | {"stage": parallel.zero_stage},
         # The forward steps scale their losses for a mean over the data-parallel ranks.
         "gradient_allreduce_op": "mean",
         "zero_force_ds_cpu_optimizer": False,
         "zero_allow_untested_optimizer": True,
-        "bf16": {"enabled": config.bf16},
-        "fp16": {"enabled": config.fp16},
+        "bf16": {"enabled": precision == "bf16"},
+        "fp16": {"enabled": precision == "fp16"},
         # Both keep the first micro-batch's shape and crash on the second.
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
     }
-    if config.pipeline_model_parallel_size > 1:
+    if parallel.pipeline_model_parallel_size > 1:
         # The pipeline engine starts its backward timer twice, and asserts.
         fixed["wall_clock_breakdown"] = False
     own = {key: value for key, value in user.items() if key not in ("optimizer", "scheduler")}
     settings = _merged(_merged(defaults, own), fixed)
-    if config.fp16 and not deepspeed.get_accelerator().is_fp16_supported():
+    if precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("--fp16: DeepSpeed has no fp16 on this processor. Use --bf16 or --fp32.")
     return settings
 

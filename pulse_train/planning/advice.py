@@ -5,8 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pulse_train.config.resolved import ResolvedStopping, ResolvedValidation
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.objective import ObjectiveOptions
+from pulse_train.config.resolved import (
+    ResolvedConfig,
+    ResolvedData,
+    ResolvedOptimizer,
+    ResolvedStopping,
+    ResolvedValidation,
+)
 from pulse_train.data.dataset.account import account
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.preference_example import is_rejected
@@ -32,11 +38,12 @@ def is_running_text(corpus: Corpus) -> bool:
 def covering_length(corpus: Corpus, share: float) -> int:
     """A round --seq-length that holds this share of the samples whole."""
     length = int(np.quantile(whole_lengths(corpus), share, method="higher")) - 1
+    # Round up to three significant binary digits, and to a multiple of 32.
     unit = max(1 << max(length.bit_length() - 3, 0), 32)
     return max(math.ceil(length / unit), 1) * unit
 
 
-def refuse_one_sided_kto(config: TrainConfig, train: Corpus) -> None:
+def refuse_one_sided_kto(config: ObjectiveOptions, train: Corpus) -> None:
     """KTO contrasts good replies with bad ones. Only a kind with the weight 0 may be absent."""
     if config.objective != "kto" or not len(train):
         return
@@ -56,10 +63,15 @@ def refuse_one_sided_kto(config: TrainConfig, train: Corpus) -> None:
 
 
 def waste_warnings(
-    config: TrainConfig, model: ModelConfig, train: Corpus, steps: int, validates: bool
+    config: ResolvedConfig, model: ModelConfig, train: Corpus, steps: int, validates: bool
 ) -> list[str]:
-    found = [*_few_steps(config, steps), *_far_off(config, model), *_cut_off(config, model, train)]
-    if not validates and config.eval_iters != 0:
+    """Warn of too few steps, an odd learning rate, too short sequences and no validation."""
+    found = [
+        *_few_steps(config.optimizer, config.data, steps),
+        *_far_off(config, model),
+        *_cut_off(config.data, model, train),
+    ]
+    if not validates and config.validation.eval_iters != 0:
         found.append(
             "There is no validation set, so nothing will show whether the model learns or only "
             "memorizes. Add --split 95,5 or --valid-data-path."
@@ -81,36 +93,48 @@ def patience_warning(
     ]
 
 
-def _few_steps(config: TrainConfig, steps: int) -> Iterator[str]:
+def _few_steps(optimizer: ResolvedOptimizer, data: ResolvedData, steps: int) -> Iterator[str]:
     if steps >= FEW_STEPS:
         return
-    if fixed_length(config, config) == steps:
-        given = "iters" if config.train_iters else "samples" if config.train_samples else "tokens"
-        fix = f"Unless this is a trial, raise --train-{given}."
+    if fixed_length(optimizer, data) == steps:
+        if optimizer.train_iters:
+            given = "--train-iters"
+        else:
+            given = "--train-samples" if optimizer.train_samples else "--train-tokens"
+        fix = f"Unless this is a trial, raise {given}."
     else:
-        batch = max(steps * config.global_batch_size // (3 * FEW_STEPS), 1)
-        fix = f"A step takes up to {config.global_batch_size} x {config.seq_length} tokens. Try "
-        if batch < config.global_batch_size:
+        batch = max(steps * data.global_batch_size // (3 * FEW_STEPS), 1)
+        fix = f"A step takes up to {data.global_batch_size} x {data.seq_length} tokens. Try "
+        if batch < data.global_batch_size:
             fix += f"--global-batch-size {batch} and more --epochs, or `pulse-train init`."
         else:
             fix += "more --epochs, or a lower --seq-length if the samples are shorter."
-    yield f"The run has only {steps} step{'s' * (steps > 1)}, too few to learn much. {fix}"
+    length = f"{steps} steps" if steps > 1 else f"{steps} step"
+    yield f"The run has only {length}, too few to learn much. {fix}"
 
 
-def _far_off(config: TrainConfig, model: ModelConfig) -> Iterator[str]:
-    usual = usual_rate(config, model.spec.hidden_size, model.lora)
-    method = "LoRA" if model.lora else "a new model" if config.from_scratch else "full tuning"
-    method += f" with --objective {config.objective}" * bool(config.judgements)
-    if config.peak_lr * _FAR_OFF < usual:
-        yield f"--lr {config.lr:g} is far too low for {method} to learn much. Try --lr {usual:g}."
-    elif config.peak_lr > usual * _FAR_OFF:
+def _far_off(config: ResolvedConfig, model: ModelConfig) -> Iterator[str]:
+    objective, from_scratch = config.objective.objective, config.model.from_scratch
+    lr, min_lr = config.optimizer.lr, config.optimizer.min_lr
+    usual = usual_rate(objective, model.spec.hidden_size, model.lora, from_scratch, min_lr)
+    if model.lora:
+        method = "LoRA"
+    elif from_scratch:
+        method = "a new model"
+    else:
+        method = "full tuning"
+    if config.objective.judgements:
+        method += f" with --objective {objective}"
+    if lr * _FAR_OFF < usual:
+        yield f"--lr {lr:g} is far too low for {method} to learn much. Try --lr {usual:g}."
+    elif lr > usual * _FAR_OFF:
         yield (
-            f"--lr {config.lr:g} is far above the usual rate for {method} at this model's size, "
+            f"--lr {lr:g} is far above the usual rate for {method} at this model's size, "
             f"and may ruin the model. Try --lr {usual:g}."
         )
 
 
-def _cut_off(config: TrainConfig, model: ModelConfig, corpus: Corpus) -> Iterator[str]:
+def _cut_off(data: ResolvedData, model: ModelConfig, corpus: Corpus) -> Iterator[str]:
     facts, samples = account(corpus), len(whole_lengths(corpus))
     cut, split = (facts["overlong"].get(key, 0) for key in ("labels_cut", "split"))
     if cut > facts["supervised_tokens"]:
@@ -122,6 +146,7 @@ def _cut_off(config: TrainConfig, model: ModelConfig, corpus: Corpus) -> Iterato
         return
     length = covering_length(corpus, 0.95)
     fix = f"--seq-length {length}"
-    if length > (limit := model.spec.max_length):
+    limit = model.spec.max_length
+    if length > limit:
         fix += f" with --rope-scaling, since the model has {limit} positions"
-    yield f"--seq-length {config.seq_length} {problem}. Try {fix}."
+    yield f"--seq-length {data.seq_length} {problem}. Try {fix}."

@@ -50,4 +50,6 @@ def default_lr(config: TrainConfig, source: ModelSource, resumed: dict[str, Any]
     """The peak learning rate, if neither a flag nor the DeepSpeed config gives one."""
     if "lr" in resumed:
         return resumed["lr"]
-    return usual_rate(config, source.spec.hidden_size, source.lora)
+    return usual_rate(
+        config.objective, source.spec.hidden_size, source.lora, config.from_scratch, config.min_lr
+    )

@@ -5,7 +5,6 @@ docs/training.md compares these rules with published sweeps and recipes.
 
 import math
 
-from pulse_train.config.runs import TrainConfig
 from pulse_train.model.config import LoraConfig
 
 #: Divided by the hidden size, this gives the rate of full supervised tuning: 1e-5 at 4,096.
@@ -20,14 +19,20 @@ _SWEPT_ALPHA = 32
 _HIGHEST_RATE = 3e-3
 
 
-def usual_rate(config: TrainConfig, hidden_size: int, lora: LoraConfig | None) -> float:
-    """The rate for this method and model, rounded to one digit. It is at least `--min-lr`."""
-    rate = _RATE_TIMES_WIDTH / hidden_size * _SHARES.get(config.objective, _PREFERENCE_SHARE)
+def usual_rate(
+    objective: str,
+    hidden_size: int,
+    lora: LoraConfig | None,
+    from_scratch: bool = False,
+    min_lr: float = 0.0,
+) -> float:
+    """The rate for this method and model, rounded to one digit. It is at least `min_lr`."""
+    rate = _RATE_TIMES_WIDTH / hidden_size * _SHARES.get(objective, _PREFERENCE_SHARE)
     if lora:
-        rate = max(30 * rate, _LOWEST_LORA_RATE) if config.objective == "sft" else 10 * rate
+        rate = max(30 * rate, _LOWEST_LORA_RATE) if objective == "sft" else 10 * rate
         alpha = lora.scale * lora.rank
         rate *= math.sqrt(_SWEPT_ALPHA / alpha)
-    elif config.from_scratch:
+    elif from_scratch:
         rate = 20 * rate
     rounded = float(f"{min(rate, _HIGHEST_RATE):.0e}")
-    return max(rounded, config.min_lr)
+    return max(rounded, min_lr)

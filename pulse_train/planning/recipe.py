@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pulse_train.config.data import DEFAULT_SEQ_LENGTH, split_shares
+from pulse_train.config.options import amended
+from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.dataset.account import left_out_warning
 from pulse_train.data.dataset.corpus import Corpus
@@ -93,7 +95,9 @@ def complete(recipe: Recipe, machine: Machine) -> list[str]:
         config = recipe.config
         # The counts of a sample would mislead.
         warnings = left_out_warning([train]) if sample.scale == 1 else []
-        warnings += waste_warnings(config, fit.job.model, train, steps, _validates(config))
+        # `train` chooses the ZeRO stage later, and no warning depends on it.
+        resolved = ResolvedConfig.of(amended(config, zero_stage=0))
+        warnings += waste_warnings(resolved, fit.job.model, train, steps, _validates(config))
         return _facts(config, whole, sample, steps, fit) + warnings
 
 
@@ -178,7 +182,9 @@ def _choose_schedule(recipe: Recipe, fit: Fit, steps: int) -> None:
     recipe.choose(
         f"The usual peak rate for {method} of a model this wide{objective}. "
         "Halve it if the loss jumps.",
-        lr=usual_rate(config, model.spec.hidden_size, model.lora),
+        lr=usual_rate(
+            config.objective, model.spec.hidden_size, model.lora, config.from_scratch, config.min_lr
+        ),
     )
     recipe.choose(
         f"The rate rises over this share of the steps, about {steps:,} in all, and then decays.",

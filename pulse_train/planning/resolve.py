@@ -11,6 +11,7 @@ A value that the user gave always stays. One that is left open is taken from, in
 Nothing here talks to other ranks. Each rank gets the same arguments, and so the same result.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -18,7 +19,7 @@ import torch
 
 from pulse_train.config.megatron import idle_flags
 from pulse_train.config.options import amended, explicit, flag
-from pulse_train.config.resolved import ResolvedConfig
+from pulse_train.config.resolved import ResolvedConfig, ResolvedParallel
 from pulse_train.config.runs import EvalConfig, RunOptions, TrainConfig
 from pulse_train.distributed.layout import Layout
 from pulse_train.errors import UserError
@@ -35,6 +36,8 @@ from pulse_train.weights.model_source import ModelSource, resolve_model
 #: The rates of dropout that a model's config may name, and our options for them.
 _DROPOUTS = {"attention_dropout": "attention_dropout", "resid_pdrop": "hidden_dropout"}
 _LORA_SETTINGS = ("lora_alpha", "lora_dropout", "lora_target_modules", "modules_to_save")
+#: Takes the config and the number of data-parallel ranks. Megatron's scripts have such a rule.
+FitBatchSize = Callable[[TrainConfig, int], TrainConfig]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,6 @@ class Resolution:
     """The resolved config, with what had to be read or worked out on the way to it."""
 
     config: ResolvedConfig
-    flat: TrainConfig
     source: ModelSource
     layout: Layout
     #: The content of `--deepspeed-config`, or nothing.
@@ -55,12 +57,17 @@ class Resolution:
 
 
 def resolve(
-    config: TrainConfig, folders: Folders, processes: Processes, earlier: EarlierRun | None = None
+    config: TrainConfig,
+    folders: Folders,
+    processes: Processes,
+    earlier: EarlierRun | None = None,
+    fit_batch_size: FitBatchSize | None = None,
 ) -> Resolution:
     """Settle every option of `config`, and refuse flags that do not suit the model or the ranks.
 
     `folders` are the local folders of the model, the tokenizer and the adapter. `earlier` is the
-    run that this one resumes. Neither weights nor data are read.
+    run that this one resumes. `fit_batch_size` has the last word on the batch size. Neither
+    weights nor data are read.
     """
     resumed = earlier.options if earlier else {}
     config = with_run_defaults(config, resumed)
@@ -81,12 +88,13 @@ def resolve(
         decision = decide(fixed_by(deepspeed_config, config), model, processes.gpus, earlier)
     config, zero_notes = choose_zero_stage(decision.config, data_ranks)
 
-    resolved = ResolvedConfig.of(config, processes.device.type)
-    layout = layout_of(resolved.parallel, processes.size)
+    device = processes.device.type
+    layout = layout_of(ResolvedParallel.of(config, device), processes.size)
     layout.check(source.spec.shape)
+    if fit_batch_size:
+        config = fit_batch_size(config, layout.data)
     return Resolution(
-        config=resolved,
-        flat=config,
+        config=ResolvedConfig.of(config, device),
         source=source,
         layout=layout,
         deepspeed_config=deepspeed_config,

@@ -4,11 +4,14 @@ import sys
 from collections.abc import Iterator
 from itertools import pairwise
 
+from pulse_train.config.resolved import ResolvedConfig, ResolvedData
 from pulse_train.data.dataset.account import left_out_warning
 from pulse_train.data.dataset.loading import Datasets
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.distributed.host_memory import host_memory
+from pulse_train.distributed.world import World
 from pulse_train.launch.environment import process_info
+from pulse_train.model.config import ModelConfig
 from pulse_train.optim.schedule import Schedule
 from pulse_train.planning.advice import refuse_one_sided_kto, waste_warnings
 from pulse_train.planning.estimator.job import Candidate, Job
@@ -21,36 +24,48 @@ from pulse_train.planning.estimator.process import (
 )
 from pulse_train.planning.estimator.ranking import GIB
 from pulse_train.planning.estimator.sizes import parameter_count
-from pulse_train.trainer.setup import RunSetup
 
 
 def print_summary(
-    setup: RunSetup, data: Datasets, sampler: StepSampler, steps: int, taken: int
+    config: ResolvedConfig,
+    own_share: ModelConfig,
+    world: World,
+    gpu_memory: float,
+    data: Datasets,
+    sampler: StepSampler,
+    steps: int,
+    taken: int,
 ) -> None:
-    """The run has `steps` steps in all, and has `taken` some before. Rank 0 does all the work."""
-    config, world = setup.config, setup.mesh.world
+    """The run has `steps` steps in all, and has `taken` some before. Rank 0 does all the work.
+
+    `own_share` is this rank's share of the model. `gpu_memory` is in GiB, and 0 on a CPU.
+    """
     if world.rank:
         return
     if not taken:
-        refuse_one_sided_kto(config, data.train)
-    model = setup.model_source.model_config(
-        dtype=setup.model_config.dtype, hidden_dropout=config.hidden_dropout
+        refuse_one_sided_kto(config.objective, data.train)
+    # The estimator starts from the whole model, and divides it itself.
+    model = ModelConfig(
+        own_share.spec,
+        dtype=own_share.dtype,
+        hidden_dropout=own_share.hidden_dropout,
+        lora=own_share.lora,
+        quantization=own_share.quantization,
     )
-    device = "cuda" if setup.gpu_memory else world.device.type
-    resolved = setup.resolved
-    schedule = Schedule.of(resolved, steps)
-    job = Job.of_run(resolved, model, device)
-    candidate = Candidate.of(resolved.parallel, world.size)
+    device = "cuda" if gpu_memory else world.device.type
+    schedule = Schedule.of(config, steps)
+    job = Job.of_run(config, model, device)
+    candidate = Candidate.of(config.parallel, world.size)
     if device == "cpu":
-        tensors = tensors_with_data(job, candidate, sampler, setup.model_config.noisy)
+        tensors = tensors_with_data(job, candidate, sampler, own_share.noisy)
     else:
         tensors = peak_memory(job, candidate)
-    copies = saves_in_background(resolved.checkpoints, resolved.validation, taken, steps)
+    copies = saves_in_background(config.checkpoints, config.validation, taken, steps)
     local_ranks = process_info().local_world
     process = process_memory(job, candidate, tensors, copies, local_ranks)
-    available = setup.gpu_memory * GIB or host_memory() / local_ranks
+    available = gpu_memory * GIB or host_memory() / local_ranks
     lines = [
-        *_length(setup, sampler, steps),
+        *_length(config.data, sampler, steps),
         parameter_count(model),
         *(schedule.notes() or [_rates(schedule)]),
         f"estimated memory of a rank: {_sizes(device, tensors, process, available)}",
@@ -70,8 +85,8 @@ def print_summary(
     world.print(*warnings, file=sys.stderr)
 
 
-def _length(setup: RunSetup, sampler: StepSampler, steps: int) -> Iterator[str]:
-    config, corpus, passes = setup.config, sampler.corpus, sampler.passes(steps)
+def _length(config: ResolvedData, sampler: StepSampler, steps: int) -> Iterator[str]:
+    corpus, passes = sampler.corpus, sampler.passes(steps)
     yield (
         f"steps: {steps:,}, of up to {config.global_batch_size} x {config.seq_length} tokens; "
         f"packing efficiency: {sampler.packing_efficiency():.1%}"

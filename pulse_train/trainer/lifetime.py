@@ -36,7 +36,7 @@ def open_run(
 ) -> Run:
     """Check that the checkpoint to start from fits all these. No weight is loaded yet."""
     return Run(
-        setup.resolved,
+        setup.config,
         setup.mesh.world,
         setup.directory,
         setup.resume,
@@ -59,7 +59,7 @@ def running_trainer(setup: RunSetup, run: Run, loss: Loss) -> Iterator[RankTrain
     engine = start_engine(setup, run, module)
     try:
         run.begin(setup.settings, setup.kernels, setup.gpu_memory)
-        yield RankTrainer(model, loss, setup.resolved, mesh, engine, run.progress)
+        yield RankTrainer(model, loss, setup.config, mesh, engine, run.progress)
     except BaseException:
         # Closing waits for the device, which may be in a collective that another rank has left.
         if mesh.world.size == 1:
@@ -70,7 +70,7 @@ def running_trainer(setup: RunSetup, run: Run, loss: Loss) -> Iterator[RankTrain
 
 def start_engine(setup: RunSetup, run: Run, module: nn.Module) -> Engine:
     """Start DeepSpeed on `module`, and load this rank's share of the state that `run` starts at."""
-    engine = Engine(module, setup.resolved.optimizer, setup.settings, setup.mesh)
+    engine = Engine(module, setup.config.optimizer, setup.settings, setup.mesh)
     run.restore(engine)
     if setup.mesh.world.device.type == "cpu":
         keep_freed_memory()

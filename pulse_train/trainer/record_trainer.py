@@ -66,7 +66,7 @@ class RecordTrainer:
 
     def _open(self, flags: TrainConfig, stack: ExitStack) -> None:
         self._setup = setup = stack.enter_context(set_up(flags, choose_layout=True))
-        self._config = config = setup.resolved
+        self._config = config = setup.config
         self._world = world = setup.mesh.world
         source = setup.model_source
         with world.together():

@@ -24,7 +24,7 @@ from pulse_train.optim.adamw import optimizer_class
 from pulse_train.planning.estimator.sizes import LayerSizes
 from pulse_train.planning.gpu_defaults import EarlierRun
 from pulse_train.planning.hardware import processes_of
-from pulse_train.planning.resolve import resolve
+from pulse_train.planning.resolve import FitBatchSize, resolve
 from pulse_train.reporting.trackers.tracker import chosen_services
 from pulse_train.run.directory import RunDirectory
 from pulse_train.run.downloads import shared_folders
@@ -34,11 +34,11 @@ from pulse_train.trainer.kernel_report import own_kernels, report_kernels
 from pulse_train.weights.model_source import ModelSource
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunSetup:
-    #: With every default that depends on the machine or the model filled in.
-    config: TrainConfig
-    resolved: ResolvedConfig
+    """All that is settled before any data or weights are read."""
+
+    config: ResolvedConfig
     mesh: Mesh
     #: The run's directory, which stays locked, and the checkpoint that the run starts from.
     directory: RunDirectory
@@ -59,62 +59,71 @@ class RunSetup:
 
 
 @contextmanager
-def set_up(config: TrainConfig, choose_layout: bool = False) -> Iterator[RunSetup]:
-    """Join the other ranks and check the flags. Only `train` has its layout chosen."""
+def set_up(
+    flags: TrainConfig, choose_layout: bool = False, fit_batch_size: FitBatchSize | None = None
+) -> Iterator[RunSetup]:
+    """Join the other ranks, lock the run directory and resolve the user's `flags`.
+
+    With `choose_layout`, the estimator fills in what they leave open on GPUs.
+    """
     with (
-        join_world(config) as world,
+        join_world(flags) as world,
         internals.attached(world.device, world.timeout),
-        open_directory(config, world) as directory,
+        open_directory(flags, world) as directory,
     ):
         processes = processes_of(world, choose_layout)
         with world.together():
-            chosen_services(config)
-        resume = find_resume_point(config, world)
-        earlier = (
-            EarlierRun(resume.options, resume.ranks, resume.gpu_memory)
-            if resume.continues
-            else None
-        )
-        folders = shared_folders(config, world, resume.model_choices)
+            chosen_services(flags)  # Refuses a tracker that is not installed.
+        resume = find_resume_point(flags, world)
+        earlier = None
+        if resume.continues:
+            earlier = EarlierRun(resume.options, resume.ranks, resume.gpu_memory)
+        folders = shared_folders(flags, world, resume.model_choices)
+
         with world.together():
-            resolution = resolve(config, folders, processes, earlier)
-            resolved, source, layout = resolution.config, resolution.source, resolution.layout
-            config, user, spec = resolution.flat, resolution.deepspeed_config, source.spec
+            resolution = resolve(flags, folders, processes, earlier, fit_batch_size)
+            config, source, layout = resolution.config, resolution.source, resolution.layout
             world.print(*resolution.choices)
             world.print(*resolution.warnings, file=sys.stderr)
-            block = _largest_block(source, layout)
-            settings = deepspeed_settings(config, user, layout.data, world.device, block)
-            optimizer_class(config)
-            mine = own_kernels(
-                spec,
+            settings = deepspeed_settings(
+                config.parallel,
+                config.model.precision,
+                config.optimizer.clip_grad,
+                resolution.deepspeed_config,
+                layout.data,
                 world.device,
-                DTYPES[resolved.model.precision],
-                resolved.model.attention_dropout,
-                resolved.parallel.deterministic_mode,
+                _largest_block(source, layout),
+            )
+            optimizer_class(config.optimizer)  # Refuses apex, if it is not installed.
+            mine = own_kernels(
+                source.spec,
+                world.device,
+                DTYPES[config.model.precision],
+                config.model.attention_dropout,
+                config.parallel.deterministic_mode,
             )
         kernels, kernel_notes = report_kernels(mine, world)
-        mesh = Mesh(world, layout, config.sequence_parallel)
-        check_settings(settings, config.deepspeed_config, Mpu(mesh))
-        world.print(_headline(spec.model_type, resolved.model.precision, layout, world))
+        mesh = Mesh(world, layout, config.parallel.sequence_parallel)
+        check_settings(settings, config.parallel.deepspeed_config, Mpu(mesh))
+        world.print(_headline(source.spec.model_type, config.model.precision, layout, world))
         world.print(*folders.notes, *resolution.notes, *kernel_notes)
-        model_config = model_config_of(source, resolved, mesh)
+
         setup = RunSetup(
-            config,
-            resolved,
-            mesh,
-            directory,
-            resume,
-            source,
-            model_config,
-            settings,
-            kernels,
-            processes.gpu_memory,
+            config=config,
+            mesh=mesh,
+            directory=directory,
+            resume=resume,
+            model_source=source,
+            model_config=model_config_of(source, config, mesh),
+            settings=settings,
+            kernels=kernels,
+            gpu_memory=processes.gpu_memory,
         )
         with world.together():
             # Building without memory finds a split that the quantized weights do not allow.
             setup.build_model(device=torch.device("meta"))
-        exact = deterministic_kernels() if config.deterministic_mode else nullcontext()
-        with _explaining_memory(config), exact:
+        exact = deterministic_kernels() if config.parallel.deterministic_mode else nullcontext()
+        with _explaining_memory(config.model.model), exact:
             yield setup
 
 
@@ -162,7 +171,8 @@ def _largest_block(source: ModelSource, layout: Layout) -> int:
 
 
 @contextmanager
-def _explaining_memory(config: TrainConfig) -> Iterator[None]:
+def _explaining_memory(model: str | None) -> Iterator[None]:
+    """Turn an out-of-memory error into a message that names the flags to try."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -172,6 +182,6 @@ def _explaining_memory(config: TrainConfig) -> Iterator[None]:
         raise TrainingError(
             "Out of memory. Try --checkpoint-activations, --offload-activations, "
             "--context-parallel-size, or a smaller --micro-batch-size or "
-            f"--seq-length. `pulse-train plan --model {config.model} --gpus N --gpu-memory GB` "
+            f"--seq-length. `pulse-train plan --model {model} --gpus N --gpu-memory GB` "
             "lists the layouts that fit."
         ) from None

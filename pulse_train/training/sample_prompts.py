@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pulse_train.config.data import RecordOptions
-from pulse_train.config.runs import TrainConfig
+from pulse_train.config.resolved import ResolvedData
 from pulse_train.data.dataset.loading import Datasets
 from pulse_train.data.formats.conversation import (
     MODEL_ROLES,
@@ -36,19 +36,21 @@ class Prompt(NamedTuple):
     ids: list[int]
 
 
-def read_prompts(config: TrainConfig, data: Datasets, world: World) -> list[Prompt]:
-    """Rank 0 reads the file, and all ranks get its prompts."""
-    if config.sample_prompts is None:
+def read_prompts(
+    file: str | None, config: ResolvedData, data: Datasets, world: World
+) -> list[Prompt]:
+    """Rank 0 reads the `file` of `--sample-prompts`, and all ranks get its prompts."""
+    if file is None:
         return []
     with world.together():
         try:
-            prompts = _read(config.sample_prompts, config, data) if world.rank == 0 else []
+            prompts = _read(file, config, data) if world.rank == 0 else []
         except UserError as error:
             raise UserError(f"--sample-prompts: {error}") from None
     return world.broadcast(prompts)
 
 
-def _read(name: str, config: TrainConfig, data: Datasets) -> list[Prompt]:
+def _read(name: str, config: ResolvedData, data: Datasets) -> list[Prompt]:
     path, template = Path(name).expanduser(), data.template
     if not path.is_file():
         raise UserError(f"{name} is no file. Write one with a prompt on each line.")
@@ -85,7 +87,7 @@ def _read(name: str, config: TrainConfig, data: Datasets) -> list[Prompt]:
             raise UserError(f"{name}:{line}: {error}.") from None
         if not text.strip() or not ids:
             raise UserError(f"{name}:{line}: the prompt is empty. Fill it in, or delete it.")
-        if config.seq_length and len(ids) > config.seq_length:
+        if len(ids) > config.seq_length:
             raise UserError(
                 f"{name}:{line}: the prompt has {len(ids)} tokens, and --seq-length is "
                 f"{config.seq_length}. Shorten it."

@@ -56,9 +56,9 @@ def _train(
     given: GivenData | None,
     callbacks: Callbacks,
 ) -> TrainResult:
-    config, world = setup.resolved, setup.mesh.world
+    config, world = setup.config, setup.mesh.world
     data, sampler = _load_data(setup, given)
-    prompts = read_prompts(setup.config, data, world)
+    prompts = read_prompts(config.validation.sample_prompts, config.data, data, world)
     run = open_run(
         setup,
         data.template,
@@ -86,14 +86,14 @@ def _train(
             if stop is not None:
                 return _pause_in_reference_pass(run, stop)
         replies = SampleReplies(prompts, data.template, trainer, setup)
-        schedule = Schedule.of(setup.resolved, total).learning_rate
+        schedule = Schedule.of(setup.config, total).learning_rate
         result = train_loop(trainer, run, source, schedule, monitor, callbacks, replies)
     callbacks.agree(world)  # One may have failed on the last scores.
     return result
 
 
 def _load_data(setup: RunSetup, given: GivenData | None) -> tuple[Datasets, StepSampler]:
-    options, world = setup.resolved.data, setup.mesh.world
+    options, world = setup.config.data, setup.mesh.world
     files = find_shared_files(options, world, given)
     with world.together():
         BatchSizes.of(options)  # A mistake in the ramp-up should not wait for the tokenizer.
@@ -107,7 +107,7 @@ def _load_data(setup: RunSetup, given: GivenData | None) -> tuple[Datasets, Step
             options.rampup_batch_size,
         )
     refuse_different_data(data, world, given)
-    _refuse_best_without_validation(setup.resolved, data)
+    _refuse_best_without_validation(setup.config, data)
     world.print(*data.describe())
     if data.train.weights:
         world.print(f"The weights are shares of the {data.train.weighed_by}.")
@@ -131,11 +131,20 @@ def _plan(setup: RunSetup, run: Run, data: Datasets, sampler: StepSampler) -> in
             setup.model_source, data.template, data.train, run.config.model, run.resume.continues
         )
         world.print(*warnings, file=sys.stderr)
-        total = total_steps(setup.resolved.optimizer, setup.resolved.data, sampler, run.progress)
+        total = total_steps(setup.config.optimizer, setup.config.data, sampler, run.progress)
         first_validation = next(iter(data.valid.values()), None)
         run.plan(total, None if first_validation is None else first_validation.fingerprint)
         if not run.idle:
-            print_summary(setup, data, sampler, total, run.progress.iteration)
+            print_summary(
+                setup.config,
+                setup.model_config,
+                world,
+                setup.gpu_memory,
+                data,
+                sampler,
+                total,
+                run.progress.iteration,
+            )
         if world.rank == 0:
             with writing(path):
                 data.write_account(path)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from pulse_train import TrainConfig
-from pulse_train.config.resolved import ResolvedConfig
+from pulse_train.config.resolved import ResolvedConfig, ResolvedParallel
 from pulse_train.data.dataset.example import WEIGHT, Example
 from pulse_train.data.dataset.preference_example import REJECTED, KtoExample
 from pulse_train.distributed.layout import Layout
@@ -78,7 +78,10 @@ def take_step(spec, weighted=False, loss_function=None, layout=None, **options):
             cp=mesh.cp,
         )
         model = Transformer(model_config)
-        settings = deepspeed_settings(config, {}, layout.data, torch.device("cuda"))
+        parallel = ResolvedParallel.of(config, "cuda")
+        settings = deepspeed_settings(
+            parallel, config.precision, config.clip_grad, {}, layout.data, torch.device("cuda")
+        )
         engine = Engine(model, config, settings, mesh)
         reference = defaultdict(lambda: (-1.0, -2.0), {0: (-1.0, -2.0)})
         loss = choose_loss(config, reference, loss_function)

@@ -222,7 +222,7 @@ def test_nothing_is_chosen_for_a_script(tiny):
     def size(choose):
         hardware.gpu_of = lambda _: Gpu("own", 80 * GIB, "host", 64 * GIB)
         with set_up(TrainConfig(**tiny), *choose) as setup:
-            return setup.config.micro_batch_size
+            return setup.config.parallel.micro_batch_size
 
     assert on_ranks(1, size, []) == [1] and on_ranks(1, size, [True]) == [5]
 

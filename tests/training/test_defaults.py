@@ -54,7 +54,7 @@ def test_the_usual_rate_lies_among_the_published_ones(
     if rank_and_alpha:
         rank, alpha = rank_and_alpha
         lora = SimpleNamespace(rank=rank, scale=alpha / rank)
-    assert lowest <= usual_rate(TrainConfig(model="m", objective=objective), width, lora) <= highest
+    assert lowest <= usual_rate(objective, width, lora) <= highest
 
 
 def test_a_new_run_takes_the_rate_of_its_method(tiny, pairs, tmp_path):
