@@ -75,7 +75,7 @@ class Bench:
             self.model = setup.build_model()
         in_stages = self.mesh.size("pipeline") > 1
         module = PipelineStage(self.model, self.mesh) if in_stages else self.model
-        self.engine = Engine(module, setup.config, setup.settings, self.mesh)
+        self.engine = Engine(module, setup.config.optimizer, setup.settings, self.mesh)
         self.start = self.engine.state()
         self.losses = []
 
