@@ -116,7 +116,7 @@ def pulse_train_side(case: Case, job: dict[str, Any], result: Result) -> None:
         **case.flags,
     )
     with (
-        patch("pulse_train.weights.model_source.open_model", PooledWeights),
+        patch("pulse_train.weights.model_source.open_weights", PooledWeights),
         patch.object(loop, "Reporter", Observer),
     ):
         train_as_rank(amended(config), StopMonitor(None))
