@@ -16,9 +16,9 @@ from pulse_train.cli import dispatch
 from pulse_train.config.data import RecordOptions
 from pulse_train.data.formats.conversation import BadRecord
 from pulse_train.data.readers import json_text
+from pulse_train.data.readers.datasets_file import DatasetRegistry
 from pulse_train.data.readers.file_reader import FileReader
 from pulse_train.data.readers.files import DataFile
-from pulse_train.data.readers.registry import DatasetRegistry
 from pulse_train.data.store.prepared import _manifests
 from pulse_train.data.store.token_store import TokenStore
 from pulse_train.interop.deepspeed_config import read_user_config

@@ -23,7 +23,7 @@ from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import TensorSpec, tensor_specs
 from pulse_train.printing import show
 from pulse_train.weights import adapter_folder
-from pulse_train.weights.base_check import origin_of
+from pulse_train.weights.adapter_folder import origin_of
 from pulse_train.weights.model_source import ModelSource
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"

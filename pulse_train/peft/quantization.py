@@ -64,9 +64,12 @@ class Quantization:
 
     def layout(self, parts: Sequence[TensorSlice]) -> QuantizedLayout:
         """Say where the codes and scales of `parts` lie, when their bytes follow each other."""
-        pieces, row, byte = [], 0, 0
+        pieces = []
+        row = byte = 0
         for part in parts:
-            (rows, columns), width = part.box, part.shape[1]
+            rows, columns = part.box
+            width = part.shape[1]
+            # The byte at which each of the three sections starts, and that after the last.
             *sections, byte = accumulate(self.sizes(part), initial=byte)
             blocks = [(rows.start * width + columns.start) // BLOCK]
             if len(columns) < width:
@@ -95,7 +98,8 @@ class Quantization:
 
     def _check(self, part: TensorSlice) -> None:
         """Refuse a part that begins or ends within a block."""
-        (rows, columns), (height, width) = part.box, part.shape
+        rows, columns = part.box
+        height, width = part.shape
         if len(columns) < width:
             edges = [width, columns.start, columns.stop]
         elif rows.stop < height:
@@ -111,6 +115,7 @@ class Quantization:
     def pack(self, weight: Tensor, part: TensorSlice) -> Tensor:
         """Quantize the whole `weight`, and return the bytes of `part`."""
         bnb = _bitsandbytes()
+        # The sections are the fp32 scales, the 8-bit scales (empty unless `double`), and the codes.
         if self.kind == "int8":
             codes, scales = bnb.int8_vectorwise_quant(weight.half())[:2]
             sections = [scales.float()[slices(part.box)[0]], codes[:0], codes[slices(part.box)]]
@@ -138,7 +143,8 @@ class Quantization:
 
 def _cut(flat: Tensor, part: TensorSlice, each: int) -> Tensor:
     """Take the entries for `part` from `flat`, which has one entry for every `each` weights."""
-    (rows, columns), (height, width) = part.box, part.shape
+    rows, columns = part.box
+    height, width = part.shape
     if len(columns) == width:
         return flat[rows.start * width // each : math.ceil(rows.stop * width / each)]
     return flat.view(height, -1)[:, columns.start // each : columns.stop // each].flatten()

@@ -29,7 +29,7 @@ from pulse_train.model.config import ModelConfig
 from pulse_train.model.roles import ParameterRole
 from pulse_train.model.tensors import tensor_specs
 from pulse_train.run.directory import RunDirectory
-from pulse_train.weights.base_check import origin_of
+from pulse_train.weights.adapter_folder import origin_of
 from pulse_train.weights.model_source import ModelSource
 
 

@@ -1,15 +1,13 @@
 """Reads a PEFT LoRA adapter: its config, its tensors, and our note about its base.
 
 The tensors decide which modules are adapted. The config is only checked against them, since its
-patterns may be written for another class of the same model.
-
-Our note is `pulse_train.json`. It records the base's quantization and its fingerprint, as
-`base_weights` and, in the older form, `base_fingerprint`. It has version 1, or 2 if it holds
-`rope_settings`: the keys of the base's config that the RoPE flags have changed.
+patterns may be written for another class of the same model. The note records the base that the
+adapter was trained on, so that it is never put on another.
 """
 
 import math
 import re
+import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +25,7 @@ from pulse_train.model.roles import ParameterRole
 from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import tensor_specs
 from pulse_train.peft.lora import LoraTargets, new_lora, table_modules
+from pulse_train.run_record import intact_record, is_run
 from pulse_train.weights.adapter_config import MERGE_FIRST, check_keys, key_that_leaves_out
 from pulse_train.weights.files import FileWeights
 from pulse_train.weights.pretrained import published_names
@@ -257,3 +256,39 @@ def read_adapter(source: ModelFolder) -> AdapterFolder:
     if not isinstance(note.get("rope_settings", {}), dict):
         raise UserError(f"{folder / NOTE}: rope_settings must be a mapping. Restore the original.")
     return AdapterFolder(source, config, note, weights)
+
+
+def origin_of(base: ModelFolder) -> dict[str, Any]:
+    """The step of `base` if it is a run's export, since more training replaces that."""
+    run = _run_of(base.path)
+    record = intact_record(run) if run else None
+    return {"base_step": record["export"]["iteration"]} if record and "export" in record else {}
+
+
+def another_base(adapter: AdapterFolder, given: ModelFolder) -> UserError:
+    """The refusal of the base `given`, with the place where the right one may be."""
+    name, revision = base_of(adapter.folder)
+    run = _run_of(Path(name)) if name else None
+    step = adapter.note.get("base_step")
+    if name is None:
+        hint = "The adapter does not name its base."
+    elif run and Path(name).resolve() == given.path.resolve():
+        folder = run / "checkpoints" / (f"iter_{step:07d}" if isinstance(step, int) else "iter_N")
+        hint = (
+            f"The run {run} has written another model since. If it still has the checkpoint, "
+            f"`pulse-train export {shlex.quote(str(folder))} --output BASE` writes the earlier one."
+        )
+    elif revision:
+        hint = f"Its base was {name}@{revision}."
+    else:
+        hint = f"Its base was {name}, as that was then."
+    return UserError(
+        f"{given.name} does not hold the weights that this adapter was trained on. {hint} "
+        "Give that base as --model, and the adapter to --adapter or to `export --merge`."
+    )
+
+
+def _run_of(model: Path) -> Path | None:
+    """The run directory whose `model/` this is, if it is one."""
+    model = model.resolve()
+    return model.parent if model.name == "model" and is_run(model.parent) else None

@@ -33,9 +33,8 @@ from pulse_train.model.spec import ModelSpec
 from pulse_train.model.tensors import tensor_specs
 from pulse_train.peft.lora import new_lora, table_modules
 from pulse_train.peft.quantization import Quantization
-from pulse_train.weights.adapter_folder import NOTE, AdapterFolder, read_adapter
+from pulse_train.weights.adapter_folder import NOTE, AdapterFolder, another_base, read_adapter
 from pulse_train.weights.adapter_weights import AdapterWeights, MergedWeights
-from pulse_train.weights.base_check import another_base
 from pulse_train.weights.files import FileWeights
 from pulse_train.weights.fingerprint import corner_fingerprint, fingerprint
 from pulse_train.weights.folders import Folders, find_folders

@@ -21,6 +21,7 @@ class PreferenceCorpus(Corpus):
         """Unless `paired`, each side of a pair is an example by itself."""
         super().__init__(selections, limit, DROP_RECORDS)
         self._limit, self.paired = limit, paired
+        # `[samples]`: whether a new example begins with each sample.
         begins = np.diff(self.records, prepend=-1) != 0
         begins[[bound for bound in self.bounds if bound < len(self)]] = True
         if not paired:
@@ -44,7 +45,7 @@ class PreferenceCorpus(Corpus):
         self.mismatched_keys = both * _MIX + np.uint64(limit)
 
     def example(self, number: int, seed: list[int] | None = None) -> Example:
-        samples = tuple(map(self.__getitem__, range(*self._edges[number : number + 2])))
+        samples = tuple(self[n] for n in range(self._edges[number], self._edges[number + 1]))
         key = int(self.keys[number])
         if self.paired:
             return Example(samples, key)

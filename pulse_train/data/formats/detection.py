@@ -55,7 +55,8 @@ def _formats(options: RecordOptions, tokenizer: Tokenizer) -> list[RecordFormat]
         for sides in pairs.SIDES
     )
     # Under supervised training, a record with a dialogue of its own is read as that.
-    early, late = (other_pairs, []) if options.judgements else ([], other_pairs)
+    early = other_pairs if options.judgements else []
+    late = [] if options.judgements else other_pairs
     return [
         pair,
         *early,

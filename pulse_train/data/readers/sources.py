@@ -6,9 +6,9 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from pulse_train.config.data import DataOptions
+from pulse_train.data.readers.datasets_file import DatasetRegistry
 from pulse_train.data.readers.files import DataFile, exists, find_files, is_prepared
 from pulse_train.data.readers.in_memory import GivenData
-from pulse_train.data.readers.registry import DatasetRegistry
 from pulse_train.errors import UserError
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")

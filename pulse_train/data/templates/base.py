@@ -136,6 +136,7 @@ class Template(ABC):
                 results.append(error)
         samples = [sample for result in results if isinstance(result, list) for sample in result]
         self._note_lost_characters(samples, notes)
+        # Shared texts are tokenized once and remembered, until they take too much memory.
         known = self._shared_ids
         if sum(map(len, known)) > _MAX_SHARED_CHARACTERS:
             known.clear()

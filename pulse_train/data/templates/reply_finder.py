@@ -172,7 +172,7 @@ class ReplyFinder:
     ) -> tuple[str, int, str | None]:
         """Return the text that ends with the reply, where the reply starts, and a note."""
         render = self.renderer.render
-        if not earlier:
+        if not earlier:  # Without a message before it, there is no generation prompt.
             text = render([message], tools)
             return text, self._start_of_reply(earlier, tools, text), None
         prompt = render(earlier, tools, prompt=True)
@@ -185,6 +185,7 @@ class ReplyFinder:
             message = without_reasoning(message)
         parts = self._cut_reasoning(earlier, message, prompt)
         if parts:
+            # Render the reply without its reasoning, and put that back behind the prompt.
             reasoning, content = parts
             text = render([*earlier, message | {"content": content}], tools)
             rest = text[len(common_prefix(self._before_reply(earlier, tools), text)) :]
@@ -197,6 +198,7 @@ class ReplyFinder:
         # The template writes this turn otherwise than its prompt. The model only sees the prompt.
         if text.startswith(prompt.rstrip()):
             return prompt + text[len(prompt.rstrip()) :].lstrip(), len(prompt), note
+        # The prompt may open reasoning that this reply does not have. Close it at once.
         closed = self._with_empty_reasoning(prompt, earlier, message, tools) if is_plain else None
         if closed:
             return closed, len(prompt), _NO_REASONING_NOTE

@@ -63,16 +63,17 @@ def to_rendered_sample(
     def finish(head_ids: Ids, *parts: Ids) -> EncodedSample:
         *prefix_ids, body_ids = parts
         ids = np.concatenate([head_ids[:-1], body_ids], dtype=body_ids.dtype)
+        # Each position's token is at its special token, plus the tokens of its prefix.
         specials = [0, *needs_marker[ids].nonzero()[0].tolist()]
-        at = [
+        token_positions = [
             specials[count] + common_length(prefix, ids[specials[count] :])
             for count, prefix in zip(marker_counts, prefix_ids, strict=True)
         ]
         flags = bytearray(len(ids))
-        spans = at[len(exchanges) :]
+        spans = token_positions[len(exchanges) :]
         for start, stop in zip(spans[::2], spans[1::2], strict=True):
             flags[start:stop] = bytes([TRAINED]) * (stop - start)
-        for start in at[: len(exchanges)]:
+        for start in token_positions[: len(exchanges)]:
             if start < len(ids):
                 flags[start] |= EXCHANGE
         return EncodedSample(ids, flags)
