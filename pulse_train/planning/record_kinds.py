@@ -22,6 +22,8 @@ _CLASS_FIELDS = ("label_text", "label", "labels", "class", "category", "sentimen
 
 @dataclass
 class RecordKinds:
+    """How many records of each kind the data has."""
+
     records: int = 0
     pairs: int = 0
     #: Records with a reply and a KTO label, and those whose label calls the reply bad.

@@ -53,3 +53,9 @@ def test_the_python_api_checks_values_alike():
 def test_megatrons_idle_flags_are_accepted_and_listed(tmp_path):
     words = ["--data-impl", "mmap", "--use-flash-attn-v2", "--no-bias-gelu-fusion"]
     assert idle_flags(parsed(tmp_path, "", *words)) == [words[0], *words[2:]]
+
+
+def test_a_stored_config_is_read_without_its_retired_key(tmp_path):
+    (tmp_path / "config.yaml").write_text("model: m\ncompatible_with: 0.1.0\nlr: 0.5\n")
+    config = parse(TrainConfig, ["--config", str(tmp_path / "config.yaml")], "train")
+    assert config == TrainConfig(model="m", lr=0.5)
