@@ -32,7 +32,7 @@ class DataPosition(NamedTuple):
     offset: int = 0
 
 
-class Step(NamedTuple):
+class StepExamples(NamedTuple):
     """The examples of one optimizer step, on all ranks together."""
 
     examples: list[Example]
@@ -67,14 +67,16 @@ class StepSampler:
         self._latest: dict[int, Epoch] = {}
         self._packs: dict[int, int] = {}
 
-    def step(self, position: DataPosition, number: int = 1) -> Step:
+    def step(self, position: DataPosition, number: int = 1) -> StepExamples:
         """The step that starts at `position`. Only that step's examples are read.
 
         `number` counts the run's steps from 1, and decides the size during a ramp-up.
         """
         placed, following = self.draw(position, number)
         seed = [self._seed, position.epoch]
-        return Step([self.corpus.example(n, [*seed, place + 1]) for place, n in placed], following)
+        return StepExamples(
+            [self.corpus.example(n, [*seed, place + 1]) for place, n in placed], following
+        )
 
     def draw(
         self, position: DataPosition, number: int
