@@ -14,9 +14,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Self
 
 from filelock import SoftFileLease, Timeout
 
+from pulse_train.checkpoint.manager import checkpoints_in
 from pulse_train.config.runs import TrainConfig
 from pulse_train.distributed.world import World, explaining_lost_contact
 from pulse_train.errors import UserError
@@ -32,42 +34,57 @@ _PATIENCE_S = 5
 _LEASE_S = 30
 
 
-@contextmanager
-def open_directory(config: TrainConfig, world: World) -> Iterator[RunDirectory]:
-    """Lock `--save` for this run, and record there if the run fails.
+class DirectoryOpener(ExitStack):
+    """Holds the run directory until its `with` block ends. All ranks use it together.
 
-    Without that flag, the metrics go to a temporary folder.
+    A folder that exists is locked on entry, so that no other run can move its resume point. A new
+    one is made only by `open`, so that a run whose flags are refused leaves nothing behind.
     """
-    if config.save is None:
-        with TemporaryDirectory(prefix="pulse-train-") as scratch:
-            yield RunDirectory(Path(scratch))
-        return
-    directory = RunDirectory(Path(config.save).expanduser())
-    with _removing_if_unused(directory.path, world), lock_directory(directory.path, world):
+
+    def __init__(self, config: TrainConfig, world: World) -> None:
+        super().__init__()
+        self._config, self._world = config, world
+        self._path = Path(config.save).expanduser() if config.save is not None else None
+        self._directory: RunDirectory | None = None
+
+    def __enter__(self) -> Self:
+        if self._path and self._world.broadcast(os.path.exists(self._path)):
+            self._directory = self.enter_context(_locked(self._path, self._config, self._world))
+        return self
+
+    def open(self) -> RunDirectory:
+        """Return the locked directory. Without `--save`, the metrics go to a temporary folder."""
+        if self._directory:
+            return self._directory
+        if self._path is None:
+            scratch = self.enter_context(TemporaryDirectory(prefix="pulse-train-"))
+            self._directory = RunDirectory(Path(scratch))
+            return self._directory
+        self._directory = self.enter_context(_locked(self._path, self._config, self._world))
+        if self._world.broadcast(bool(checkpoints_in(self._path))):
+            raise UserError(
+                f"Another run has saved to --save {self._path} while this one was starting. Run "
+                "the same command again to resume from there, or choose another folder."
+            )
+        return self._directory
+
+
+@contextmanager
+def _locked(path: Path, config: TrainConfig, world: World) -> Iterator[RunDirectory]:
+    """Lock `path` for this run, and record there if the run fails."""
+    directory = RunDirectory(path)
+    with lock_directory(path, world):
         with world.together():
             if world.rank == 0:
-                refuse_foreign_files(directory.path, config)
+                refuse_foreign_files(path, config)
                 directory.open()
         process = world.broadcast(command_process())
         try:
             with explaining_lost_contact(world.timeout):
                 yield directory
         except (Exception, KeyboardInterrupt) as error:
-            record_failure(directory.path, str(error) or type(error).__name__, process)
+            record_failure(path, str(error) or type(error).__name__, process)
             raise
-
-
-@contextmanager
-def _removing_if_unused(path: Path, world: World) -> Iterator[None]:
-    """A run that is refused before it has written anything leaves no new folder behind."""
-    is_new = world.rank == 0 and not os.path.exists(path)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            if is_new and os.listdir(path) == [".lock"]:
-                (path / ".lock").unlink()
-                path.rmdir()
 
 
 @contextmanager

@@ -81,7 +81,7 @@ class _Candidates:
 
 
 def find_resume_point(config: TrainConfig, world: World) -> ResumePoint:
-    """Find the checkpoint to start from. All ranks call this, while `--save` is locked."""
+    """Find the checkpoint to start from. All ranks call this, within a `DirectoryOpener`."""
     with world.together():
         candidates = _candidates(config) if world.rank == 0 else _Candidates()
     candidates = world.broadcast(candidates)

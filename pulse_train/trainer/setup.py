@@ -28,7 +28,7 @@ from pulse_train.planning.resolve import FitBatchSize, resolve
 from pulse_train.reporting.trackers.tracker import chosen_services
 from pulse_train.run.directory import RunDirectory
 from pulse_train.run.downloads import shared_folders
-from pulse_train.run.lock import open_directory
+from pulse_train.run.lock import DirectoryOpener
 from pulse_train.run.resume_point import ResumePoint, find_resume_point
 from pulse_train.trainer.kernel_report import own_kernels, report_kernels
 from pulse_train.weights.model_source import ModelSource
@@ -69,7 +69,7 @@ def set_up(
     with (
         join_world(flags) as world,
         internals.attached(world.device, world.timeout),
-        open_directory(flags, world) as directory,
+        DirectoryOpener(flags, world) as opener,
     ):
         processes = processes_of(world, choose_layout)
         with world.together():
@@ -108,20 +108,22 @@ def set_up(
         world.print(_headline(source.spec.model_type, config.model.precision, layout, world))
         world.print(*folders.notes, *resolution.notes, *kernel_notes)
 
+        model_config = model_config_of(source, config, mesh)
+        with world.together():
+            # Building without memory finds a split that the quantized weights do not allow.
+            on_meta = replace(model_config, device=torch.device("meta"))
+            Transformer(on_meta, mesh.rank("pipeline"), mesh.size("pipeline"))
         setup = RunSetup(
             config=config,
             mesh=mesh,
-            directory=directory,
+            directory=opener.open(),
             resume=resume,
             model_source=source,
-            model_config=model_config_of(source, config, mesh),
+            model_config=model_config,
             settings=settings,
             kernels=kernels,
             gpu_memory=processes.gpu_memory,
         )
-        with world.together():
-            # Building without memory finds a split that the quantized weights do not allow.
-            setup.build_model(device=torch.device("meta"))
         exact = deterministic_kernels() if config.parallel.deterministic_mode else nullcontext()
         with _explaining_memory(config.model.model), exact:
             yield setup

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from pulse_train import UserError
+from pulse_train import TrainConfig, UserError
 from pulse_train.config.parallel import ProcessOptions
 from pulse_train.distributed.world import join_world
 from pulse_train.run import lock as run_lock
@@ -97,3 +97,12 @@ def test_a_frozen_host_is_taken_over_and_ends_its_run_when_it_wakes(tmp_path):
     ((status, message, still_held),) = on_ranks(1, follow_a_frozen_host, tmp_path)
     assert (status, still_held) == (1, True)
     assert f"lost its hold on --save {tmp_path}" in message
+
+
+def test_a_new_folder_that_another_run_fills_meanwhile_is_not_started_over(tmp_path):
+    config = TrainConfig(model="any", save=tmp_path / "run")
+    with join_world(config) as world, run_lock.DirectoryOpener(config, world) as opener:
+        assert not (tmp_path / "run").exists()
+        (tmp_path / "run/checkpoints/iter_0000005").mkdir(parents=True)
+        with pytest.raises(UserError, match="Another run has saved"):
+            opener.open()
