@@ -207,9 +207,12 @@ def gradients_scaled(engine: Any, scale: float) -> Iterator[None]:
 
     ZeRO divides them by its loss scale before it takes their norm, also where that is always 1.
     So the loss scale is overridden, which costs no further pass over the gradients.
+
+    A `scale` of 1 needs this too. In a step in which fp16's loss scale doubles, ZeRO would divide
+    the gradients by the new scale, although they were computed with the old one.
     """
     optimizer = engine.optimizer
-    if scale == 1 or not hasattr(optimizer, "override_loss_scale"):
+    if not hasattr(optimizer, "override_loss_scale"):
         yield
         return
     optimizer.override_loss_scale(optimizer.loss_scale / scale)

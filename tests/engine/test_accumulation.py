@@ -193,7 +193,8 @@ def outcomes(tiny, tmp_path_factory):
     dense = make_model(folder / "dense", num_hidden_layers=2, tie_word_embeddings=True)
     sparse = make_model(folder / "sparse", "mixtral", num_hidden_layers=2)
     scale = folder / "scale.json"
-    scale.write_text('{"fp16": {"initial_scale_power": 6}}')
+    # The loss scale doubles in each step, which must not reach that step's gradient.
+    scale.write_text('{"fp16": {"initial_scale_power": 4, "loss_scale_window": 1}}')
 
     @cache
     def on(ranks):

@@ -3,6 +3,7 @@
 The workarounds for a tied embedding on two pipeline stages change the trained weights, so
 `tests/distributed/test_layouts.py` covers them. `test_traffic.py` covers `reduce_to_owners`,
 and `tests/distributed/test_expert_parallel.py` covers `extend_gradient_norm`.
+`test_accumulation.py` covers the functions that end or scale a step.
 """
 
 import json
