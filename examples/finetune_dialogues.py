@@ -77,7 +77,8 @@ def rows_of(groups: list[list[str]], shuffle: bool) -> Iterator[dict[str, list[i
         if shuffle:
             records = records.shuffle(seed=args.seed + epoch, buffer_size=10_000)
         rows = iter(records.map(pack, batched=True, remove_columns=list(next(iter(records)))))
-        if (first := next(rows, None)) is None:
+        first = next(rows, None)
+        if first is None:
             raise UserError(f"{groups} holds nothing to train on.")
         yield first
         yield from rows

@@ -89,9 +89,9 @@ def parse_flags(
     # A script has its own loss, so its defaults for that are its own.
     known = {field.name for field in fields(config)}
     known -= {"objective", "reference_model", *config.LOSS_FIELDS}
-    unsaid = {name: value for name, value in defaults.items() if name not in explicit(config)}
-    config = amended(config, **{name: value for name, value in unsaid.items() if name in known})
-    return config, {name: value for name, value in unsaid.items() if name not in known} | own
+    applying = {name: value for name, value in defaults.items() if name not in explicit(config)}
+    config = amended(config, **{name: value for name, value in applying.items() if name in known})
+    return config, {name: value for name, value in applying.items() if name not in known} | own
 
 
 def with_batch_size(config: TrainConfig, data_ranks: int) -> TrainConfig:
@@ -114,6 +114,7 @@ def with_batch_size(config: TrainConfig, data_ranks: int) -> TrainConfig:
 
 
 def namespace_of(setup: RunSetup, deepspeed_config: str) -> ScriptArgs:
+    """Our options under their names and aliases, and the values that Megatron works out."""
     config, mesh, spec = setup.config, setup.mesh, setup.model_source.spec
     values = config.stored()
     for field in fields(ScriptConfig):

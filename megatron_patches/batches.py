@@ -40,30 +40,37 @@ class ScriptSource:
     ) -> None:
         self._model, self._forward_step, self._progress = model, forward_step, progress
         self._iterators, self._args, self._mesh = iterators, state.get_args(), state.mesh()
+        self._config = state.started().setup.config
         #: The rows in one micro-batch of each data-parallel rank.
-        self._rows = state.started().setup.config.parallel.micro_batch_size * self._mesh.size(
-            "data"
-        )
+        self._rows = self._config.parallel.micro_batch_size * self._mesh.size("data")
         self._flops = training_flops(model.model.config)
-        flags = {split: getattr(self._args, flag) for split, flag in SPLITS.items()}
-        given = {split: iterator is not None for split, iterator in iterators.items()}
-        everyone = self._mesh.world.gather((flags, given))
-        readers = self._mesh.ranks[:, :, 0]
-        self._wanted, self._first_stage_reads = set(), set()
-        for split, flag in SPLITS.items():
-            has = [[everyone[rank][1][split] for rank in stage] for stage in readers.tolist()]
-            said = [said[split] for said, _ in everyone if said[split] is not None]
-            setattr(self._args, flag, all(has[0]) and (any(said) or not said))
-            if any(said) and not all(has[0]):
-                raise UserError(f"The script sets args.{flag}, but gives no {split} iterator.")
-            if getattr(self._args, flag):
-                self._wanted.add(split)
-            if not all(map(all, has)):
-                self._first_stage_reads.add(split)
-        patience = state.started().setup.config.stopping.early_stopping_patience
-        if patience and "validation" not in self._wanted:
+        #: The splits that are run, and those whose batches the first stage sends to the others.
+        self._wanted, self._first_stage_reads = set[str](), set[str]()
+        for split in SPLITS:
+            self._agree_on(split)
+        if self._config.stopping.early_stopping_patience and "validation" not in self._wanted:
             raise UserError("--early-stopping-patience needs validation, and the script has none.")
         self.total_steps = self._args.train_iters if "train" in self._wanted else progress.iteration
+
+    def _agree_on(self, split: str) -> None:
+        """Decide on all ranks alike whether to run `split`, and set its flag, such as `do_valid`.
+
+        A script may set the flag on some ranks only, and give iterators to some only.
+        """
+        flag, world = SPLITS[split], self._mesh.world
+        flags = [value for value in world.gather(getattr(self._args, flag)) if value is not None]
+        has_iterator = world.gather(self._iterators[split] is not None)
+        # In each stage, tensor-parallel rank 0 of every data-parallel rank reads.
+        readers = self._mesh.ranks[:, :, 0].tolist()
+        stage_reads = [all(has_iterator[rank] for rank in stage) for stage in readers]
+        if any(flags) and not stage_reads[0]:
+            raise UserError(f"The script sets args.{flag}, but gives no {split} iterator.")
+        wanted = stage_reads[0] and (any(flags) or not flags)
+        setattr(self._args, flag, wanted)
+        if wanted:
+            self._wanted.add(split)
+        if not all(stage_reads):
+            self._first_stage_reads.add(split)
 
     @property
     def state(self) -> DataPosition:
@@ -80,10 +87,10 @@ class ScriptSource:
 
     def held_out(self, split: str) -> Iterator[tuple[str, Iterator[GlobalBatch]]]:
         self._update_args()
-        args, each = self._args, state.started().setup.config.data.global_batch_size // self._rows
+        args, micro_batches = self._args, self._config.data.global_batch_size // self._rows
         if split not in self._wanted or not args.eval_iters:
             return
-        items = self._fetch(split, args.eval_iters * each)
+        items = self._fetch(split, args.eval_iters * micro_batches)
         if not items:
             self._mesh.world.print(
                 f"WARNING: {split} is skipped: its data ran out before --eval-iters "
@@ -91,8 +98,8 @@ class ScriptSource:
                 file=sys.stderr,
             )
             return
-        starts = range(0, len(items), each)
-        yield split, (self._global_batch(split, items[at : at + each]) for at in starts)
+        starts = range(0, len(items), micro_batches)
+        yield split, (self._global_batch(split, items[at : at + micro_batches]) for at in starts)
         if split == "validation":
             taken = (self._progress.validation_samples or 0) + len(items) * self._rows
             args.consumed_valid_samples = self._progress.validation_samples = taken

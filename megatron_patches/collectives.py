@@ -36,6 +36,7 @@ def broadcast_data(
 
 
 def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tensor:
+    """The mean of each of `losses` over the data-parallel ranks, without a gradient."""
     mesh = state.mesh()
     sums = torch.stack([loss.detach().float().reshape(()) for loss in losses])
     dist.all_reduce(sums, group=mesh.group("data"))

@@ -30,16 +30,19 @@ class GPTDataset:
         return self._count
 
     def __getitem__(self, number: int) -> dict[str, np.ndarray]:
-        turn, place = divmod(range(self._count)[number], self._per_epoch)
-        at = (turn * self._per_epoch + int(self._order(turn)[2][place])) * self._length
-        pieces, stop = [], at + self._length + 1
-        while at < stop:
-            epoch, offset = divmod(at, self._total)
+        # The range refuses a number that is too large, and counts a negative one from the end.
+        window_epoch, place = divmod(range(self._count)[number], self._per_epoch)
+        _, _, window_order = self._order(window_epoch)
+        # Positions count the tokens of the shuffled documents, epoch after epoch.
+        position = (window_epoch * self._per_epoch + int(window_order[place])) * self._length
+        pieces, stop = [], position + self._length + 1
+        while position < stop:
+            epoch, offset = divmod(position, self._total)
             documents, ends, _ = self._order(epoch)
             nth = int(np.searchsorted(ends, offset, side="right"))
-            left, end = int(ends[nth]) - offset, self._ends[documents[nth]]
-            pieces.append(self._tokens[end - left : end][: stop - at])
-            at += len(pieces[-1])
+            left_in_document, end = int(ends[nth]) - offset, self._ends[documents[nth]]
+            pieces.append(self._tokens[end - left_in_document : end][: stop - position])
+            position += len(pieces[-1])
         return {"text": np.concatenate(pieces, dtype=np.int64)}
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -92,19 +95,20 @@ def build_train_valid_test_datasets(
         for weight, prefix in _weighted(data_prefix or own[split] or []):
             index = MegatronIndex(prefix)
             documents = range(round(low * index.documents), round(high * index.documents))
-            if (
-                index.starts[index.boundaries[documents.stop]]
-                > index.starts[index.boundaries[documents.start]]
-            ):
+            first_token, end = index.starts[index.boundaries[[documents.start, documents.stop]]]
+            if end > first_token:
                 datasets.append((index, documents))
                 weights.append(weight)
         shares = [weight / sum(weights) for weight in weights]
+        # Rounding must not leave a blend short of `count`.
         spare = len(shares) - 1
         sets = [
             GPTDataset(index, documents, round(count * share) + spare, seq_length, seed)
             for (index, documents), share in zip(datasets, shares, strict=True)
         ]
-        return Blend(sets, shares, count) if len(sets) > 1 else sets[0] if sets else None
+        if len(sets) > 1:
+            return Blend(sets, shares, count)
+        return sets[0] if sets else None
 
     return build(0), build(1), build(2)
 

@@ -24,11 +24,11 @@ def get_ltor_masks_and_position_ids(
     """For tokens `[batch, seq]`: the mask `[batch or 1, 1, seq, seq]`, loss mask and positions."""
     ends = data == eod_token
     places = torch.arange(data.shape[1], device=data.device).expand_as(data)
-    firsts = _firsts(F.pad(ends[:, :-1], (1, 0)))
+    starts = _document_starts(F.pad(ends[:, :-1], (1, 0)))
     return (
-        _hiding(firsts if reset_attention_mask else torch.zeros_like(firsts[:1])),
+        _document_mask(starts if reset_attention_mask else torch.zeros_like(starts[:1])),
         (~ends if eod_mask_loss else torch.ones_like(ends)).float(),
-        places - firsts * reset_position_ids,
+        places - starts if reset_position_ids else places.clone(),
     )
 
 
@@ -43,7 +43,7 @@ def read_mask(mask: Tensor | None, tokens: Tensor, padding: int) -> tuple[Sequen
     """
     rows, length = tokens.shape
     places = torch.arange(length, device=tokens.device).expand(rows, length)
-    opens, firsts = places == 0, torch.zeros_like(places)
+    opens, starts = places == 0, torch.zeros_like(places)
     if mask is not None:
         if mask.dtype != torch.bool or mask.ndim != 4 or min(mask.shape[2:]) < length:
             raise UserError(
@@ -52,13 +52,14 @@ def read_mask(mask: Tensor | None, tokens: Tensor, padding: int) -> tuple[Sequen
             )
         mask = mask[:, :, :length, :length].to(tokens.device)
         opens = opens | F.pad(mask[:, 0].diagonal(-1, 1, 2), (1, 0))
-        firsts = _firsts(opens)
-        if not bool((mask == _hiding(firsts[: len(mask)])).all()):
+        starts = _document_starts(opens)
+        if not bool((mask == _document_mask(starts[: len(mask)])).all()):
             return MaskedAttention(mask, rows), F.pad(places.flatten(), (0, padding))
     edges = [*opens.flatten().nonzero()[:, 0].tolist(), rows * length]
-    edges += [rows * length + padding] * bool(padding)
+    if padding:
+        edges.append(rows * length + padding)
     sequences = PackedSequences(edges, [-1] * (len(edges) - 1), tokens.device)
-    return sequences, F.pad((places - firsts).flatten(), (0, padding))
+    return sequences, F.pad((places - starts).flatten(), (0, padding))
 
 
 class MaskedAttention:
@@ -96,11 +97,12 @@ class MaskedAttention:
         raise UserError(_ONLY_CAUSAL_MASKS)
 
 
-def _firsts(opens: Tensor) -> Tensor:
+def _document_starts(opens: Tensor) -> Tensor:
     """For each token, where its document begins, given the tokens that open one."""
     return (opens * torch.arange(opens.shape[1], device=opens.device)).cummax(1).values
 
 
-def _hiding(firsts: Tensor) -> Tensor:
-    places = torch.arange(firsts.shape[1], device=firsts.device)
-    return ((places > places[:, None]) | (places < firsts[:, :, None]))[:, None]
+def _document_mask(starts: Tensor) -> Tensor:
+    """`[batch, 1, seq, seq]`, which hides later tokens and those before the document's start."""
+    places = torch.arange(starts.shape[1], device=starts.device)
+    return ((places > places[:, None]) | (places < starts[:, :, None]))[:, None]

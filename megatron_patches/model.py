@@ -40,7 +40,9 @@ def batch_of(
         labels, counts = labels[rows].clamp(min=0), counts[rows]
     if highest >= model.config.spec.vocab_size:
         raise UserError(f"A batch holds the token {int(highest)}, for which the model has no row.")
-    lengths = [tokens.shape[1]] * len(tokens) + [padding] * bool(padding)
+    lengths = [tokens.shape[1]] * len(tokens)
+    if padding:
+        lengths.append(padding)
     return ModelInputs(
         F.pad(tokens.flatten(), (0, padding)),
         positions,
@@ -56,6 +58,8 @@ def batch_of(
 
 
 class LlamaModel(nn.Module):
+    """The whole model on padded batches, for a script's `forward_step`."""
+
     def __init__(
         self,
         parallel_output: bool = True,
@@ -103,6 +107,8 @@ class LlamaModel(nn.Module):
 
 
 class LlamaModelPipe(PipelineStage):
+    """This rank's pipeline stage. It computes the loss itself, so no `forward_step` is called."""
+
     def __init__(self, parallel_output: bool = True) -> None:
         setup = state.started().setup
         super().__init__(setup.build_model(), setup.mesh)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class ScriptTokenizer:
+    """What `get_tokenizer` returns: a Hugging Face tokenizer behind Megatron's interface."""
+
     def __init__(self, pretrained: Any) -> None:
         # Scripts discard the padding mask, so padding must come after the text.
         pretrained.padding_side = "right"
@@ -40,6 +42,8 @@ class ScriptTokenizer:
 
 
 class Timer:
+    """A stopwatch on the host. `barrier` is accepted, and no rank waits."""
+
     def __init__(self) -> None:
         self._started, self._seconds = 0.0, 0.0
 
@@ -50,17 +54,23 @@ class Timer:
         self._seconds += time.perf_counter() - self._started
 
     def elapsed(self, reset: bool = True) -> float:
-        seconds, self._seconds = self._seconds, 0.0 if reset else self._seconds
+        seconds = self._seconds
+        if reset:
+            self._seconds = 0.0
         return seconds
 
 
 class Timers(defaultdict[str, Timer]):
+    """What `get_timers` returns. Calling it with a name gives that timer."""
+
     def __call__(self, name: str, log_level: int | None = None) -> Timer:
         return self[name]
 
 
 @dataclass
 class Globals:
+    """The state of the run that `pretrain` has started."""
+
     setup: "RunSetup"
     args: Namespace
     tokenizer: ScriptTokenizer

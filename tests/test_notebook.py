@@ -61,7 +61,7 @@ with pytest.raises(KeyboardInterrupt):
 trainer.save()
 loss = trainer.forward_backward(RECORDS, loss=scaled).loss
 assert loss == pytest.approx(-2 * sample.log_probs[sample.supervised].mean(), rel=1e-5)
-assert trainer.optim_step().iteration == 4
+assert trainer.optim_step(1e-3).iteration == 4
 del trainer
 gc.collect()
 assert not any(rank.is_running() for rank in ranks)

@@ -1,4 +1,4 @@
-"""`pulse-train eval`."""
+"""`pulse-train eval`: prints the scores of `evaluate`, as text or as JSON."""
 
 import json
 import math
@@ -78,10 +78,12 @@ def _comparison(found: Comparison) -> Iterator[str]:
         f"  loss per {found['per']}: {found['loss']:.6f}, against {found['other_loss']:.6f} for "
         f"{found['other_model']}: {found['difference']:+.6f}"
     )
-    left_out = f"; {found['left_out']} more are left out, as only one model has scored them"
+    left_out = ""
+    if found["left_out"]:
+        left_out = f"; {found['left_out']} more are left out, as only one model has scored them"
     yield (
         f"  of {found['records']} records, {found['lower']} have a lower loss and "
-        f"{found['higher']} a higher one{left_out * bool(found['left_out'])}"
+        f"{found['higher']} a higher one{left_out}"
     )
     if found["most_changed"]:
         yield "  largest differences:"
@@ -91,6 +93,6 @@ def _comparison(found: Comparison) -> Iterator[str]:
 
 
 def _row(losses: str, record: RecordScore) -> str:
-    number = f" (record {record['record']})" * (record["record"] != record["line"])
+    number = "" if record["record"] == record["line"] else f" (record {record['record']})"
     text = " ".join(record["text"].split())
     return f"  {losses}  {record['file']}:{record['line']}{number}  {text}"

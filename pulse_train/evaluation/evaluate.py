@@ -37,7 +37,7 @@ from pulse_train.trainer.reference_model import measure_missing, named_reference
 from pulse_train.trainer.setup import model_config_of
 from pulse_train.trainer.shared_data import find_shared_files, refuse_different_data
 from pulse_train.weights.model_source import ModelSource
-from pulse_train.weights.reference import Reference
+from pulse_train.weights.reference_weights import Reference
 
 #: The options that describe `--model` alone, and do not apply to `--compare-with`.
 _OF_THE_FIRST_MODEL = {

@@ -26,7 +26,7 @@ _Key = tuple[int, str, int]
 
 @dataclass(slots=True)
 class _Sums:
-    """A record has several examples if it was split, or if the template rewrites earlier turns."""
+    """Sums over a record's examples. It has several if it was split, or its turns are rewritten."""
 
     loss: float
     count: float
@@ -35,7 +35,7 @@ class _Sums:
 
 
 class RecordLosses:
-    """Every rank holds those of all records."""
+    """The summed loss of each record of one set. Every rank holds those of all records."""
 
     def __init__(self, corpus: Corpus, template: Template, loss: Loss, mesh: Mesh) -> None:
         self._loss, self._tokenizer, self._mesh = loss, template.tokenizer, mesh
@@ -56,24 +56,26 @@ class RecordLosses:
             found = [pair for of_rank in self._mesh.world.gather(mine) for pair in of_rank]
             # The sort makes the text of a record of several examples the same on every layout.
             for key, sums in sorted(found, key=lambda pair: pair[1].beginning.tolist()):
-                if (known := self._sums.setdefault(key, sums)) is not sums:
-                    known.loss, known.count = known.loss + sums.loss, known.count + sums.count
+                known = self._sums.setdefault(key, sums)
+                if known is not sums:
+                    known.loss += sums.loss
+                    known.count += sums.count
                     known.labels += sums.labels
 
     def worst(self, count: int) -> list[RecordScore]:
         def mean(key: _Key) -> float:
             return self._sums[key].loss / self._sums[key].count
 
-        keys = nlargest(count, self._in_order(), lambda key: _size(mean(key)))
+        keys = nlargest(count, self._in_order(), lambda key: _severity(mean(key)))
         return [self._score(key, mean(key)) for key in keys]
 
     def compare(self, other: "RecordLosses", name: str, count: int) -> Comparison:
         """Compare with the model `name`, and list the `count` records that differ most."""
         keys = [key for key in self._in_order() if key in other._sums]
         differs = self._cause_of_other_tokens(other)
-        per = (
-            "example" if not isinstance(self._loss, TokenLoss) else "record" if differs else "token"
-        )
+        per = "example"
+        if isinstance(self._loss, TokenLoss):
+            per = "record" if differs else "token"
         sums = np.array([[side._sums[key].loss for key in keys] for side in (self, other)])
         counts = np.array([[side._sums[key].count for key in keys] for side in (self, other)])
         if per == "record":
@@ -81,7 +83,10 @@ class RecordLosses:
             counts = np.ones_like(counts)
         ours, theirs = sums / counts
         changes, noise = ours - theirs, _ROUNDING * np.maximum(abs(ours), 1)
-        loss, other_loss = (sums.sum(1) / counts.sum(1)).tolist() if keys else (math.nan,) * 2
+        loss = other_loss = math.nan
+        if keys:
+            loss, other_loss = (sums.sum(1) / counts.sum(1)).tolist()
+        # Written with a negation, so that a change of NaN counts.
         moved = np.flatnonzero(~(abs(changes) <= noise)).tolist()
         return Comparison(
             other_model=name,
@@ -100,7 +105,7 @@ class RecordLosses:
                     other_loss=float(theirs[n]),
                     difference=float(changes[n]),
                 )
-                for n in nlargest(count, moved, lambda n: _size(abs(changes[n])))
+                for n in nlargest(count, moved, lambda n: _severity(abs(changes[n])))
             ],
         )
 
@@ -114,7 +119,8 @@ class RecordLosses:
         return sorted(self._sums, key=lambda key: (key[0], key[1].rpartition(":")[0], key[2]))
 
     def _score(self, key: _Key, loss: float) -> RecordScore:
-        (file, _, line), sums = key[1].rpartition(":"), self._sums[key]
+        file, _, line = key[1].rpartition(":")
+        sums = self._sums[key]
         text = reply_text(self._tokenizer, sums.beginning.tolist(), specials=True)
         return RecordScore(
             file=file,
@@ -127,6 +133,6 @@ class RecordLosses:
         )
 
 
-def _size(value: float) -> float:
+def _severity(value: float) -> float:
     """A loss that is not a number comes before all others."""
     return math.inf if math.isnan(value) else value

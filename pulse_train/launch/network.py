@@ -19,8 +19,10 @@ def choosing_interface(process: ProcessInfo) -> Iterator[None]:
     if process.on_one_host:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         chosen = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    elif "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _interface_to_master(process)):
-        chosen = {"GLOO_SOCKET_IFNAME": interface}
+    elif "GLOO_SOCKET_IFNAME" not in os.environ:
+        interface = _interface_to_master(process)
+        if interface is not None:
+            chosen = {"GLOO_SOCKET_IFNAME": interface}
     added = {name: value for name, value in chosen.items() if name not in os.environ}
     os.environ.update(added)
     try:

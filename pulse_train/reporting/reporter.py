@@ -11,7 +11,7 @@ from typing import Any
 from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.reporting.console import Console
-from pulse_train.reporting.replies import SAMPLES, SampleReply
+from pulse_train.reporting.samples_log import SAMPLES, SampleReply
 from pulse_train.reporting.trackers.plot import Plot
 from pulse_train.reporting.trackers.tracker import Tracker, chosen_services, open_service
 from pulse_train.results import Score

@@ -2,7 +2,9 @@
 
 import math
 import os
+import sys
 import weakref
+from contextlib import suppress
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import Any, Self
 from pulse_train.config.runs import TrainConfig
 from pulse_train.data.readers.in_memory import json_lines
 from pulse_train.errors import TrainingError, UserError
-from pulse_train.launch.environment import command_process, starts_ranks
+from pulse_train.launch.environment import command_process, process_info, starts_ranks
 from pulse_train.launch.openmp import limit_spinning
 from pulse_train.launch.remote import RemoteObject, Served
 from pulse_train.launch.signals import postponing_ctrl_c
@@ -84,7 +86,8 @@ class Trainer:
         try:
             return self._call("forward_backward", lines, loss)
         except KeyboardInterrupt:
-            if not self._ranks.closed:
+            # The trainer may be closed. Under a launcher, other ranks may have left already.
+            with suppress(UserError, TrainingError):
                 self._call("discard_gradients")
             raise
 
@@ -167,5 +170,8 @@ class Trainer:
 
 def _close_forgotten(ranks: Served, owner: int) -> None:
     # A forked process, such as a DataLoader's worker, has only a copy of the trainer.
-    if os.getpid() == owner:
-        ranks.close()
+    if os.getpid() != owner:
+        return
+    # A launcher's rank that exits with an uncaught error must not wait for the other ranks.
+    uncaught = getattr(sys, "last_value", None) if process_info().world > 1 else None
+    ranks.close(uncaught)

@@ -46,12 +46,11 @@ _ENDLESS = sys.maxsize
 class RecordTrainer:
     """Its methods are those of `Trainer`, and are reached through `call`."""
 
-    #: A trainer owns `torch.distributed`, of which a process has one.
+    #: DeepSpeed keeps its process groups in globals, so a process can have only one engine.
     _one_is_open: ClassVar[bool] = False
 
     def __init__(self, config: TrainConfig) -> None:
-        if RecordTrainer._one_is_open:
-            raise UserError("Another Trainer is open in this process. Call its close() first.")
+        self.refuse_if_one_is_open()
         if config.bpe_dropout:
             raise UserError("bpe_dropout is for `train`, which draws the records. Leave it out.")
         with ExitStack() as stack:
@@ -63,6 +62,12 @@ class RecordTrainer:
         #: Whether the loss of the step in progress is a mean over tokens, or else over examples.
         self._step_is_per_token = True
         self._checked_frozen_tokens = False
+
+    @classmethod
+    def refuse_if_one_is_open(cls) -> None:
+        """Call this before another engine is started in this process."""
+        if cls._one_is_open:
+            raise UserError("Another Trainer is open in this process. Call its close() first.")
 
     def _open(self, flags: TrainConfig, stack: ExitStack) -> None:
         self._setup = setup = stack.enter_context(set_up(flags, choose_layout=True))

@@ -37,7 +37,7 @@ from pulse_train.run.downloads import fetch_model, shared_folders
 from pulse_train.run.run import Run
 from pulse_train.trainer.rank_trainer import RankTrainer
 from pulse_train.weights.model_source import ModelSource, resolve_model
-from pulse_train.weights.reference import Reference, other_reference, starting_reference
+from pulse_train.weights.reference_weights import Reference, other_reference, starting_reference
 
 #: Corpora, each with the numbers of some of its examples.
 ExampleNumbers = Sequence[tuple[Corpus, Sequence[int]]]

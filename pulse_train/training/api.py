@@ -1,4 +1,4 @@
-"""The public functions. They start the ranks if asked to, and import torch only in a rank."""
+"""The public `train` and `evaluate`. They start any ranks, and import torch only in a rank."""
 
 from collections.abc import Iterable
 from os import PathLike

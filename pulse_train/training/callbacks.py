@@ -16,13 +16,15 @@ Callback = Callable[[dict[str, Any]], object]
 
 
 class Verdict(Enum):
+    """What the callbacks have said so far."""
+
     GO_ON = 0
     FINISH = 1
     FAILED = 2
 
 
 class Callbacks:
-    """Calls them on rank 0, or with `nproc` in the process that has started the ranks."""
+    """Calls the user's callbacks: on rank 0, or with `nproc` in the ranks' parent process."""
 
     def __init__(self, functions: Iterable[Callback] = ()) -> None:
         if not isinstance(functions, Iterable):
@@ -53,8 +55,8 @@ class Callbacks:
     def agree(self, world: "World") -> None:
         """Give every rank the verdict of rank 0. Without callbacks, only the first call waits."""
         if self._rank_0_has_some is not False:
-            mine = bool(self.functions), self.verdict
-            self._rank_0_has_some, self.verdict = world.broadcast(mine)
+            has_some = bool(self.functions)
+            self._rank_0_has_some, self.verdict = world.broadcast((has_some, self.verdict))
 
     def raise_failure(self) -> None:
         if self._error is not None:

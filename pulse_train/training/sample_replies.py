@@ -17,8 +17,8 @@ from pulse_train.data.dataset.example import Example, Sample
 from pulse_train.data.templates.base import Template
 from pulse_train.data.templates.dialogue import reply_text
 from pulse_train.launch.signals import StopMonitor, StopReason
-from pulse_train.reporting.replies import SampleReply, last_sampled
 from pulse_train.reporting.reporter import NullReporter
+from pulse_train.reporting.samples_log import SampleReply, last_sampled
 from pulse_train.trainer.rank_trainer import RankTrainer
 from pulse_train.trainer.setup import RunSetup
 from pulse_train.training.sample_prompts import Prompt

@@ -23,6 +23,7 @@ from pulse_train.run.directory import writing
 from pulse_train.run.run import Run
 from pulse_train.trainer.frozen_tokens import check_frozen_tokens
 from pulse_train.trainer.lifetime import free_memory, open_run, running_trainer
+from pulse_train.trainer.record_trainer import RecordTrainer
 from pulse_train.trainer.reference_model import ReferenceModel
 from pulse_train.trainer.setup import RunSetup, set_up
 from pulse_train.trainer.shared_data import find_shared_files, refuse_different_data
@@ -41,6 +42,7 @@ def train_as_rank(
     callbacks: Callbacks | None = None,
 ) -> TrainResult:
     """Start or resume the run of `config`, as one of its ranks."""
+    RecordTrainer.refuse_if_one_is_open()
     with set_up(config, choose_layout=True) as setup:
         result = _train(setup, monitor, loss_function, given, callbacks or Callbacks())
         free_memory(setup.model_config)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from pulse_train import TrainConfig, Trainer, TrainingError, UserError
+from pulse_train import TrainConfig, Trainer, TrainingError, UserError, train
 from tests.support.models import make_model, reference_model
 from tests.support.own_loop import RECORDS, without_data
 from tests.support.preferences import random_pairs
@@ -108,6 +108,8 @@ def test_misuse_is_named_and_leaves_the_trainer_usable(make, tmp_path):
             trainer.save()
         with pytest.raises(UserError, match="Another Trainer"):
             make()
+        with pytest.raises(UserError, match="Another Trainer"):
+            train(TrainConfig(model="any", save=tmp_path), train_data=RECORDS)
         trainer.forward_backward(QUESTIONS)
         with pytest.raises(UserError, match="lr takes a number"):
             trainer.optim_step(math.nan)

@@ -8,7 +8,7 @@ from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.errors import UserError
 from pulse_train.printing import visible
-from pulse_train.reporting.replies import SampleReply
+from pulse_train.reporting.samples_log import SampleReply
 from pulse_train.run.directory import RunDirectory
 
 
