@@ -10,8 +10,7 @@ from pulse_train.config.runs import EvalConfig
 from pulse_train.errors import TrainingError
 from pulse_train.launch.environment import WORKSPACE, process_info
 from pulse_train.printing import show
-from pulse_train.record_scores import Comparison, RecordScore
-from pulse_train.results import Score
+from pulse_train.results import Comparison, RecordScore, Score
 from pulse_train.training.api import evaluate
 
 

@@ -13,7 +13,7 @@ from pulse_train.data.templates.base import Template
 from pulse_train.data.templates.dialogue import reply_text
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.losses.base import Loss, TokenLoss
-from pulse_train.record_scores import Comparison, RecordChange, RecordScore
+from pulse_train.results import Comparison, RecordChange, RecordScore
 from pulse_train.trainer.global_batch import GlobalBatch
 
 #: A record's text shows this many of its supervised tokens.
