@@ -23,6 +23,8 @@ def embedding_scale(width: int, dtype: torch.dtype) -> float:
 
 
 class Gemma3(ModelSpec):
+    """Reads the config and builds the layers of Gemma 3."""
+
     model_type = "gemma3_text"
     multimodal = Multimodal("gemma3", "language_model.model.", "language_model.lm_head.")
     reads: ClassVar[tuple[str, ...]] = ("query_pre_attn_scalar",)

@@ -25,6 +25,8 @@ from pulse_train.model.roles import ParameterRole, constant
 
 
 class Gemma4(Gemma3):
+    """Reads the config and builds the layers of Gemma 4."""
+
     model_type = "gemma4_text"
     multimodal = Multimodal("gemma4")
     stacks_experts = True
@@ -103,6 +105,8 @@ class Gemma4(Gemma3):
 
 
 class Gemma4Unified(Gemma4):
+    """The same language model, where it is published as `gemma4_unified`."""
+
     model_type = "gemma4_unified_text"
     multimodal = Multimodal("gemma4_unified")
 

@@ -36,6 +36,8 @@ class AttentionWithSinks(Attention):
 
 
 class GptOss(ModelSpec):
+    """Reads the config and builds the layers of gpt-oss."""
+
     model_type = "gpt_oss"
     stacks_experts = True
     reads = ("swiglu_limit",)

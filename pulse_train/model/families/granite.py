@@ -25,6 +25,8 @@ class MultipliedEmbedding(Embedding):
 
 
 class Granite(ModelSpec):
+    """Reads the config and builds the layers of Granite 3."""
+
     model_type = "granite"
     reads = (
         "attention_multiplier",

@@ -7,6 +7,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class Llama(ModelSpec):
+    """Reads the config and builds the layers of Llama."""
+
     model_type = "llama"
     fits_megatron = True
     default_architecture = "LlamaForCausalLM"

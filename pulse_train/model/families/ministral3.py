@@ -25,6 +25,8 @@ class AttentionWithTemperature(Attention):
 
 
 class Ministral3(Mistral):
+    """Reads the config and builds the layers of Ministral 3 and Devstral 2."""
+
     model_type = "ministral3"
     fits_megatron = False
     reads_layer_types = False

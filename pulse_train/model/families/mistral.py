@@ -8,6 +8,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class Mistral(ModelSpec):
+    """Reads the config and builds the layers of Mistral."""
+
     model_type = "mistral"
     fits_megatron = True
     multimodal = Multimodal("mistral3", "language_model.model.", "language_model.lm_head.")

@@ -8,6 +8,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class Mixtral(ModelSpec):
+    """Reads the config and builds the layers of Mixtral."""
+
     model_type = "mixtral"
 
     def __init__(self, config_json: dict[str, Any], hf_config: Any) -> None:

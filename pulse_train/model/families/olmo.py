@@ -10,6 +10,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class Olmo2(ModelSpec):
+    """Reads the config and builds the layers of OLMo 2."""
+
     model_type = "olmo2"
 
     def block(self, config: ModelConfig, layer: int) -> TransformerBlock:

@@ -19,6 +19,8 @@ class FusedAttention(Attention):
 
 
 class Phi3(ModelSpec):
+    """Reads the config and builds the layers of Phi-3 and its successors."""
+
     model_type = "phi3"
     outgrew_own_code = True
     rope_types = ("default", "longrope")

@@ -6,6 +6,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class Qwen2(ModelSpec):
+    """Reads the config and builds the layers of Qwen 2 and 2.5."""
+
     model_type = "qwen2"
     fits_megatron = True
     reads_layer_types = True

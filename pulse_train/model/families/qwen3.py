@@ -6,6 +6,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class Qwen3(ModelSpec):
+    """Reads the config and builds the layers of the dense Qwen 3 models."""
+
     model_type = "qwen3"
     reads_layer_types = True
     derives_head_dim = False

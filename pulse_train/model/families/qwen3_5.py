@@ -52,6 +52,8 @@ class WithSharedExpert(MixtureOfExperts):
 
 
 class Qwen35(ModelSpec):
+    """Reads the config and builds the layers of the dense Qwen 3.5 models."""
+
     model_type = "qwen3_5_text"
     multimodal = Multimodal("qwen3_5")
     reads = ("layer_types", "linear_num_key_heads")
@@ -95,6 +97,8 @@ class Qwen35(ModelSpec):
 
 
 class Qwen35Moe(Qwen35):
+    """Reads the config and builds the layers of Qwen 3.5 with routed experts and a shared one."""
+
     model_type = "qwen3_5_moe_text"
     multimodal = Multimodal("qwen3_5_moe")
     stacks_experts = True

@@ -10,6 +10,8 @@ from pulse_train.model.layers.moe import MixtureOfExperts
 
 
 class Qwen3Moe(Qwen3):
+    """Reads the config and builds the layers of Qwen 3 with experts."""
+
     model_type = "qwen3_moe"
     reads = ("norm_topk_prob",)
     reads_layer_types = False

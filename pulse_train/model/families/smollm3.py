@@ -10,6 +10,8 @@ from pulse_train.model.spec import ModelSpec
 
 
 class SmolLM3(ModelSpec):
+    """Reads the config and builds the layers of SmolLM3."""
+
     model_type = "smollm3"
     reads = ("no_rope_layers",)
     reads_layer_types = True
