@@ -20,6 +20,7 @@ ORDER = [
     "model",
     "peft",
     "weights",
+    "generation",
     "losses",
     "optim",
     "engine",
