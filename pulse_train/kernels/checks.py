@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pulse_train.kernels.adapter import Adapter
+from pulse_train.kernels.decoding.draws import Filters
 from pulse_train.kernels.interface import Kernels
 from pulse_train.kernels.quantized import QuantizedLayout, QuantizedRows
 from pulse_train.kernels.reference import AdamStep
@@ -164,6 +165,38 @@ def _over_two_trees(
     return output, *torch.autograd.grad(output, inputs, new(*output.shape))
 
 
+def _decode_attention(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
+    """Two rows share a prompt, one has another, and one has none."""
+    rows = [[3, 70, 100, 5], [3, 70, 110, 37], [73, 9, 150, 1], [0, 0, 160, 2]]
+    spans = torch.tensor(rows, dtype=torch.int32, device=new.device)
+    keys, values = new(2, 170, new.head_size), new(2, 170, new.head_size)
+    q, k, v = new(4, 10, new.head_size).split([6, 2, 2], 1)
+    stored = kernels.decode_attend(q, k, v, keys, values, spans, None, None, 600)
+    windowed = kernels.decode_attend(q, None, None, keys, values, spans, 20, new.fp32(6) + 2, 600)
+    return stored, windowed, keys, values
+
+
+def _decode_convolution(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
+    tails, slots = new(5, 3, 144), new.integers(4, 0, 2)
+    return kernels.decode_convolve(new(3, 176)[:, :144], new(144, 4), tails, slots), tails
+
+
+def _decode_delta_rule(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
+    states, slots = new.fp32(5, 4, 48, 48), new.integers(4, 0, 2)
+    q, k, v = new(3, 8, 48).split([2, 2, 4], 1)
+    gates = -new.fp32(3, 4).abs(), new(3, 4).sigmoid()
+    return kernels.decode_delta_rule(q, k, v, *gates, states, slots), states
+
+
+def _draws(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
+    logits, results = new(4, 5003), []
+    keys, positions = new.integers(0, -5, 7 << 40, 7 << 40), new.integers(0, 1, 2, 3)
+    for filters in (Filters(0.0), Filters(0.7), Filters(1.3, 900, 0.5, 0.01)):
+        tokens, log_probs = kernels.choose_tokens(logits, keys, positions, filters)
+        results += [log_probs, tokens]
+    return results
+
+
 #: Kernels that share a check are used or rejected together: one reads what the other has saved.
 _CHECKS: dict[tuple[str, ...], Callable[[Kernels, _Inputs], Sequence[Tensor]]] = {
     ("attend",): _attention,
@@ -182,6 +215,10 @@ _CHECKS: dict[tuple[str, ...], Callable[[Kernels, _Inputs], Sequence[Tensor]]] =
     ("round_weights",): _rounding,
     ("convolution",): _convolution,
     ("delta_rule",): _delta_rule,
+    ("decode_attend",): _decode_attention,
+    ("decode_convolve",): _decode_convolution,
+    ("decode_delta_rule",): _decode_delta_rule,
+    ("choose_tokens",): _draws,
 }
 
 
@@ -215,6 +252,8 @@ def _raised(error: Exception) -> str:
 
 
 def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    if not expected.is_floating_point():
+        return torch.equal(actual, expected)
     limit = _TOLERANCE[dtype] * torch.finfo(dtype).eps * expected.abs().max().float()
     return bool((actual.float() - expected.float()).abs().max() <= limit)
 

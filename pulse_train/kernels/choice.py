@@ -40,6 +40,12 @@ def choose_recurrent(device: torch.device, dtype: torch.dtype) -> Kernels:
     return _choose(offers.for_recurrent_layers, Kernels(), device, dtype)
 
 
+@cache
+def choose_decoding(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """Choose the kernels of `kernels.decode`. They are built only for a model that samples."""
+    return _choose(offers.for_decoding, Kernels(), device, dtype)
+
+
 def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernels:
     """Choose `attend` for one head size: a faster library's, or else that of `choose_kernels`.
 
@@ -62,7 +68,7 @@ def _choose_attention(
 
 def forget_choices() -> None:
     """Choose anew at the next use, as after a change of `PULSE_TRAIN_KERNELS`."""
-    for chooser in (choose_kernels, choose_recurrent, _choose_attention):
+    for chooser in (choose_kernels, choose_recurrent, choose_decoding, _choose_attention):
         chooser.cache_clear()
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from pulse_train.kernels import adapter, reference, rounding
+from pulse_train.kernels.decoding import draws
+from pulse_train.kernels.decoding import reference as decoding
 from pulse_train.kernels.quantized import QuantizedLayout
 from pulse_train.kernels.recurrent import reference as recurrent
 
@@ -65,3 +67,7 @@ class Kernels(NamedTuple):
     round_weights: Callable[[Tensor, Tensor], Tensor] = rounding.round_weights
     convolution: Callable[..., Tensor] = recurrent.convolution
     delta_rule: Callable[..., Tensor] = recurrent.delta_rule
+    decode_attend: Callable[..., Tensor] = decoding.decode_attend
+    decode_convolve: Callable[..., Tensor] = decoding.decode_convolve
+    decode_delta_rule: Callable[..., Tensor] = decoding.decode_delta_rule
+    choose_tokens: Callable[..., tuple[Tensor, Tensor]] = draws.choose_tokens

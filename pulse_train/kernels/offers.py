@@ -39,6 +39,11 @@ def for_recurrent_layers(device: torch.device, dtype: torch.dtype) -> list[Offer
     return [cpu.recurrent_layers(dtype)] if dtype in cpu.DTYPES else []
 
 
+def for_decoding(device: torch.device, dtype: torch.dtype) -> list[Offer]:
+    """The kernels of a decode step."""
+    return []
+
+
 def for_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> list[Offer]:
     """The installed versions of FlashAttention that are faster than torch's own."""
     capability = gpu_capability(device)

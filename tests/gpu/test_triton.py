@@ -63,6 +63,8 @@ def test_all_kernels_pass_their_first_check_and_are_chosen(dtype):
     plain -= {"product", "logits", "adamw"}
     # These are chosen only for a model that has recurrent layers.
     plain -= {"convolution", "delta_rule"}
+    # And these only for a model that samples.
+    plain -= {"decode_attend", "decode_convolve", "decode_delta_rule", "choose_tokens"}
     assert plain <= ({"attend"} if dtype == torch.float32 else set())
 
 

@@ -29,7 +29,7 @@ def a_fifth_off(kernel):
     def wrong(*arguments):
         result = kernel(*arguments)
         first = result[0] if isinstance(result, tuple) else result
-        first.data.mul_(1.2)
+        first.data.copy_(first.data * 1.2)
         return result
 
     return wrong

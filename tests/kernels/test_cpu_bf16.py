@@ -60,6 +60,8 @@ def test_every_kernel_of_a_llama_is_compiled():
     chosen = choose_kernels(CPU, BF16)._asdict()
     plain = {name for name, kernel in Kernels()._asdict().items() if chosen[name] is kernel}
     others = {"clamped_swiglu", "clamped_swiglu_backward", "convolution", "delta_rule"}
+    # These are chosen only for a model that samples.
+    others |= {"decode_attend", "decode_convolve", "decode_delta_rule", "choose_tokens"}
     assert plain == {"replaced", "round_weights", *others}
 
 
