@@ -31,6 +31,8 @@ _SOURCE = "records"
 
 @dataclass
 class GivenRecords:
+    """The records of one call, tokenized into a corpus in memory."""
+
     corpus: Corpus
     #: Remarks on how the records were read, such as a field that no format knows.
     notes: Notes

@@ -11,7 +11,7 @@ from tokenizers import pre_tokenizers
 from pulse_train.data.tokenization import long_text
 from pulse_train.data.tokenization.tokenizer import Tokenizer
 from pulse_train.errors import UserError
-from tests.data.test_tokenizer import PIPELINES, random_texts, train_tokenizer
+from tests.data.tokenization.test_tokenizer import PIPELINES, random_texts, train_tokenizer
 from tests.support.tokenizers import KINDS, WORDS, make_tokenizer
 
 

@@ -193,4 +193,4 @@ assert "pulse_train.data.readers.arrow" in sys.modules
 print(sorted({"torch", "deepspeed"} & set(sys.modules)))
 """
     run = [sys.executable, "-c", program]
-    assert subprocess.check_output(run, cwd=Path(__file__).parents[2], text=True) == "[]\n"
+    assert subprocess.check_output(run, cwd=Path(__file__).parents[3], text=True) == "[]\n"

@@ -137,7 +137,7 @@ cache._SAVE_EVERY_S, store.StoreWriter.save = 0, lambda self: (save(self), time.
 cli.main(sys.argv[1:])
 """
     with subprocess.Popen(
-        [sys.executable, "-c", program, *words], cwd=Path(__file__).parents[2]
+        [sys.executable, "-c", program, *words], cwd=Path(__file__).parents[3]
     ) as run:
         while run.poll() is None and not any(tmp_path.glob("out/*/progress.json")):
             time.sleep(0.05)

@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerFast
 from pulse_train.data.dataset.sampler import DataPosition, StepSampler
 from pulse_train.data.tokenization.tokenizer import Tokenizer
 from pulse_train.errors import UserError
+from tests.data.dataset.test_sampler import walk
 from tests.data.helpers import label_ids, samples_of, text_of, trained_texts
-from tests.data.test_sampler import walk
 from tests.support.dialogues import random_dialogues, real_file, write_jsonl
 from tests.support.tokenizers import KINDS, make_tokenizer
 

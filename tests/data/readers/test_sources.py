@@ -127,7 +127,7 @@ def test_mistakes_in_the_registry_are_named(registered, name, text, message):
 
 def test_the_example_registry_names_the_sample_data(load, monkeypatch):
     monkeypatch.delenv("DATA_DIR", raising=False)
-    file = Path(__file__).parents[2] / "data/datasets.toml"
+    file = Path(__file__).parents[3] / "data/datasets.toml"
     data = load(datasets_file=file, train_datasets=["0.5:dialogues"], valid_datasets=["dialogues"])
     assert (len(data.train), len(data.valid["dialogues"])) == (32, 12)
 
