@@ -109,8 +109,11 @@ class RecordParser:
 
     def parse(self, record: Any) -> tuple[str, Content | Preference]:
         """Return the format name and the content of a `RawRecord.value`. Raises `BadRecord`."""
+        return self.parse_renamed(self.fields.renamed(as_object(record)))
+
+    def parse_renamed(self, record: dict[str, Any]) -> tuple[str, Content | Preference]:
+        """The same for a record whose fields have our names already."""
         wants_preferences = self._options.judgements
-        record = self.fields.renamed(_as_object(record))
         if wants_preferences:
             record = pairs.as_pair(record, self.fields)
         record_format, extra = self._format_of(record)
@@ -199,7 +202,7 @@ class RecordParser:
         raise BadRecord("unknown_shape", message)
 
 
-def _as_object(value: Any) -> dict[str, Any]:
+def as_object(value: Any) -> dict[str, Any]:
     """A `RawRecord.value` as a dict. A bare list of messages counts as a record."""
     if type(value) is str:
         value = parse(value)

@@ -15,6 +15,7 @@ from pulse_train.data.formats.conversation import (
 )
 from pulse_train.data.formats.documents import read_documents
 from pulse_train.data.formats.fields import FieldReader, as_bool, parse_if_string, unused_hint
+from pulse_train.data.formats.generated import refuse_generated
 from pulse_train.data.formats.kto_labels import check_kto_label, kto_label
 from pulse_train.data.formats.loss_switches import RECORD_SWITCHES, RECORD_WEIGHTS, parse_weight
 from pulse_train.data.formats.media import check_media, find_media_tag
@@ -31,6 +32,7 @@ _TEMPLATE_FIELDS = ("chat_template_kwargs", "enable_thinking")
 
 def check_extra_fields(record: dict[str, Any], extra: list[str], format_name: str) -> None:
     """Raise `BadRecord` if one of the `extra` fields says that the record must not be trained."""
+    refuse_generated(record, extra)
     if format_name == TEXT:
         check_record_is_no_tree(record)
         # An article is complete without its picture, unless it has a place for it.

@@ -1,0 +1,39 @@
+"""The fields that `pulse-train generate` adds to a record, and what they mean to training."""
+
+from collections.abc import Collection
+from typing import Any
+
+from pulse_train.data.formats.conversation import BadRecord
+
+#: A record with both of these is a line that `generate` has written.
+MARKS = ("completion_ids", "finish_reason")
+#: Where such a line keeps the `completion` that its record came with.
+GOLD_COMPLETION = "gold_completion"
+#: The reply as a message. A line has it only if the reply holds reasoning or tool calls.
+COMPLETION_MESSAGE = "completion_message"
+
+
+def is_generated(fields: Collection[str]) -> bool:
+    return all(mark in fields for mark in MARKS)
+
+
+def refuse_generated(record: dict[str, Any], unread: Collection[str]) -> None:
+    """Refuse a line of `generate` that would not train its reply as the model wrote it.
+
+    `unread` are the fields that the record's format does not read.
+    """
+    if not is_generated(unread) or "completion" not in record:
+        return
+    if "completion" in unread:
+        problem = "its other fields would be trained, and not its completion"
+    elif record["finish_reason"] == "length":
+        problem = "its reply was cut off, and would be trained as if it had ended"
+    elif COMPLETION_MESSAGE in unread:
+        problem = "its reasoning or tool calls would be trained as plain text"
+    else:
+        return
+    raise BadRecord(
+        "generated",
+        f"`pulse-train generate` wrote this line, and {problem}; for training data, generate with "
+        "--keep finished, best or pairs",
+    )

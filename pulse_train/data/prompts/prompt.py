@@ -1,0 +1,42 @@
+"""A prompt that was made from a record, with all else that the record says."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pulse_train.data.formats.conversation import Conversation
+from pulse_train.data.prompts.messages import Message
+from pulse_train.data.prompts.reply import GeneratedReply
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What precedes a reply, as tokens for the model and in TRL's shapes for a reward."""
+
+    #: The file and the line of its record. For records in memory, the argument and the index.
+    file: str
+    line: int
+    #: The same as messages name it, such as `test.jsonl:3`.
+    origin: str
+    ids: list[int]
+    #: Names the prompt in the random draws. It depends on the tokens, and on how many equal
+    #: prompts came before. So a file's order does not matter, and repeats get replies of their own.
+    key: int
+    #: A text if the record's prompt is one, and else its messages.
+    prompt: str | list[Message]
+    #: The reply that the record ends with, as an assistant's message.
+    gold: Message | None
+    #: All fields of the record, under the user's own names.
+    record: dict[str, Any]
+    #: The dialogue without its gold reply. None for plain text and for pre-encoded tokens.
+    conversation: Conversation | None = None
+
+    @property
+    def question(self) -> str:
+        """The last turn, to show beside a reply."""
+        if self.conversation is not None:
+            return self.conversation.turns[-1].text
+        return str(self.prompt)
+
+    def completion(self, reply: GeneratedReply) -> str | list[Message]:
+        """`reply` in the shape that TRL gives it to a reward function."""
+        return reply.text if isinstance(self.prompt, str) else [reply.message]

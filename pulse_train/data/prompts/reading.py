@@ -1,0 +1,352 @@
+"""Makes prompts from records of any format, with or without a gold reply.
+
+A record passes through the parser and the template of training. One that has no reply is given an
+empty one first, so that it has the shape of a training record. The last reply is then cut off.
+"""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from pulse_train.config.data import RecordOptions
+from pulse_train.data.formats import pairs
+from pulse_train.data.formats.conversation import (
+    MODEL_ROLES,
+    NOT_ERRORS,
+    BadRecord,
+    Content,
+    Conversation,
+    Document,
+    PreEncoded,
+    Preference,
+    Role,
+    Turn,
+)
+from pulse_train.data.formats.detection import RecordParser, as_object
+from pulse_train.data.formats.fields import parse_if_string
+from pulse_train.data.formats.generated import (
+    COMPLETION_MESSAGE,
+    GOLD_COMPLETION,
+    MARKS,
+    is_generated,
+)
+from pulse_train.data.formats.kto_labels import KTO_FIELDS, kto_label
+from pulse_train.data.formats.prompt_completion import is_json_messages, read_history
+from pulse_train.data.prompts.messages import Message, assistant_message, messages_of
+from pulse_train.data.prompts.prompt import Prompt
+from pulse_train.data.readers.file_reader import FileReader
+from pulse_train.data.readers.files import DataFile
+from pulse_train.data.readers.sources import DataSource
+from pulse_train.data.templates.already_rendered import refuse_rendered
+from pulse_train.data.templates.base import Template
+from pulse_train.data.templates.pulse import PulseTemplate
+from pulse_train.errors import UserError
+
+#: The field of a question, and the field of its answer, which a prompt need not have.
+_ANSWERS = {"prompt": "completion", "context": "target", "instruction": "output", "input": "output"}
+#: The fields that hold a whole dialogue or its tokens.
+_WHOLE = ("messages", "conversations", "digs", "input_ids")
+#: What precedes a reply: a dialogue, a plain text, or pre-encoded tokens.
+_Context = Conversation | Document | list[int]
+_TOO_LONG = "too_long"
+#: `describe` names this many of the records that were set aside.
+_NAMED = 10
+
+
+class SetAsidePrompt(NamedTuple):
+    """A record that gives no prompt."""
+
+    origin: str
+    message: str
+
+
+class _Cut(NamedTuple):
+    """A record's content, divided before its last reply."""
+
+    context: _Context
+    #: The turns of the gold reply. There are none if the record has no reply.
+    gold: list[Turn]
+
+
+class PromptReader:
+    """Makes prompts, and keeps their account: records read = prompts + records set aside."""
+
+    def __init__(
+        self,
+        options: RecordOptions,
+        template: Template,
+        max_length: int,
+        *,
+        strict: bool = False,
+        lines_are_questions: bool | None = None,
+    ) -> None:
+        """A prompt may have `max_length` tokens.
+
+        A bad record is an error unless `options.skip_bad_records` is set, and an overlong one is
+        set aside. If `strict`, both are errors.
+
+        A line of a plain text file is a user's question if `lines_are_questions`, and else a text
+        to continue. By default it is a question for any model that has a chat template.
+        """
+        self._template, self._max_length, self._strict = template, max_length, strict
+        values = {field.name: getattr(options, field.name) for field in fields(RecordOptions)}
+        values |= {"train_on": "assistant", "objective": "sft"}
+        self._options = RecordOptions(**values)
+        self._parser = RecordParser(self._options, template.tokenizer)
+        for_pairs = replace(self._options, objective="dpo")
+        self._pair_parser = RecordParser(for_pairs, template.tokenizer)
+        if lines_are_questions is None:
+            has_template = template.tokenizer.pretrained.chat_template or options.template
+            lines_are_questions = bool(has_template) and not options.parse_special_tokens
+        self._lines_are_questions = lines_are_questions
+        self._occurrences: Counter[int] = Counter()
+        self.records_read = 0
+        self.set_aside: list[SetAsidePrompt] = []
+
+    def read_sources(self, sources: Sequence[DataSource]) -> list[Prompt]:
+        """The prompts of all files of `sources`, in order."""
+        return list(self.stream(sources))
+
+    def stream(self, sources: Sequence[DataSource]) -> Iterator[Prompt]:
+        """As `read_sources`, but one at a time."""
+        for source in sources:
+            if source.prepared:
+                raise UserError(
+                    f"{source.name} is prepared data, which has tokens but not the records that "
+                    "prompts are made of. Give the files that it was prepared from."
+                )
+            if source.weight is not None or source.fraction != 1:
+                raise UserError(
+                    f"{source.name}: each record gives one prompt, so a weight or a fraction has "
+                    "no meaning here. Leave it out."
+                )
+            for file in source.files:
+                yield from self.read(file)
+
+    def read(self, file: DataFile, only: Container[int] | None = None) -> Iterator[Prompt]:
+        """The prompts of one file, or of its records with the numbers `only`, counted from 0."""
+        reader = FileReader(file, self._options, self._is_format)
+        for number, (line, value, _) in enumerate(reader):
+            if only is not None and number not in only:
+                continue
+            if self._lines_are_questions and "files read as plain text" in reader.notes:
+                value = {"prompt": value["text"]}
+                prompt = self._accept(value, value, file.name, line, f"{file.name}:{line}")
+            else:
+                prompt = self.make(value, file.name, line, f"{file.name}:{line}")
+            if prompt is not None:
+                yield prompt
+
+    def make(self, value: Any, file: str, line: int, origin: str) -> Prompt | None:
+        """The prompt of a `RawRecord.value`, or None if it is set aside."""
+        try:
+            record = as_object(value)
+            renamed = self._parser.fields.renamed(_as_before_generating(record))
+        except BadRecord as error:
+            self.records_read += 1
+            self._refuse(origin, error)
+            return None
+        return self._accept(record, renamed, file, line, origin)
+
+    def describe(self) -> list[str]:
+        """The account of the records so far, to print."""
+        accepted = self.records_read - len(self.set_aside)
+        lines = [
+            f"prompts: {self.records_read:,} records read = {accepted:,} prompts + "
+            f"{len(self.set_aside):,} set aside"
+        ]
+        lines += [f"  {each.origin}: {each.message}" for each in self.set_aside[:_NAMED]]
+        if len(self.set_aside) > _NAMED:
+            lines.append(f"  and {len(self.set_aside) - _NAMED:,} more")
+        # Of training's remarks, only those about text that was cut concern a prompt.
+        notes = self._parser.fields.notes + self._pair_parser.fields.notes
+        return lines + [f"  {note}: {count:,}" for note, count in notes.items() if " cut " in note]
+
+    def _is_format(self, columns: list[str]) -> bool:
+        names = self._parser.fields.names(tuple(columns))
+        return not _ANSWERS.keys().isdisjoint(names) or self._parser.is_format(columns)
+
+    def _accept(
+        self, record: dict[str, Any], renamed: dict[str, Any], file: str, line: int, origin: str
+    ) -> Prompt | None:
+        self.records_read += 1
+        try:
+            context, gold = self._cut(renamed)
+            ids = self._tokens(context, gold)
+        except BadRecord as error:
+            self._refuse(origin, error)
+            return None
+        conversation = context if isinstance(context, Conversation) else None
+        shape = self._in_trl_shape(context, renamed)
+        message = assistant_message(gold) if gold else None
+        return Prompt(file, line, origin, ids, self._key(ids), shape, message, record, conversation)
+
+    def _refuse(self, origin: str, error: BadRecord) -> None:
+        """Raise `UserError` for a record that gives no prompt, or set it aside."""
+        message = error.message.rstrip(".")
+        if self._strict:
+            raise UserError(f"{origin}: {message}.")
+        if error.reason not in (*NOT_ERRORS, _TOO_LONG) and not self._options.skip_bad_records:
+            raise UserError(f"{origin}: {message}. Fix the record, or give --skip-bad-records.")
+        self.set_aside.append(SetAsidePrompt(origin, message))
+
+    def _cut(self, record: dict[str, Any]) -> _Cut:
+        # A label judges the record's reply. Whatever it says, the prompt can be answered.
+        is_bad_reply = any(kto_label(key, record.get(key)) is False for key in KTO_FIELDS)
+        record = {key: value for key, value in record.items() if key not in KTO_FIELDS}
+        if record.get("response"):
+            # ms-swift's `response` is read only as the chosen side of a pair.
+            record = pairs.as_pair(record, self._parser.fields)
+        is_pair = any(record.get(chosen) and other in record for chosen, other in pairs.SIDES)
+        content: Content | Preference | None
+        if is_pair:
+            content = self._pair_parser.parse_renamed(record)[1]
+            content = content.chosen if isinstance(content, Preference) else content
+            has_reply_field = True
+        else:
+            record = _with_a_reply(record)
+            format_name, content = self._parser.parse_renamed(record)
+            has_reply_field = format_name in ("prompt/completion", "context/target")
+        if isinstance(content, Conversation):
+            history = len(read_history(record, self._parser.fields)) if has_reply_field else None
+            cut = _cut_conversation(content, history)
+        elif isinstance(content, Document):
+            cut = _cut_document(content)
+        else:
+            assert isinstance(content, PreEncoded)
+            cut = self._cut_tokens(content)
+        return cut._replace(gold=[]) if is_bad_reply else cut
+
+    def _cut_tokens(self, content: PreEncoded) -> _Cut:
+        """The gold reply is the last run of labels. If all are labels, all are the prompt."""
+        if content.boundaries:
+            raise BadRecord("bad_field", "it packs several samples; give each a record of its own")
+        ids, trained = content.ids.tolist(), content.trained
+        starts = np.flatnonzero(trained[1:] & ~trained[:-1]) + 1
+        if trained[1:].all() or not len(starts):
+            return _Cut(ids, [])
+        start = int(starts[-1])
+        gold = content.ids[start:][trained[start:]].tolist()
+        return _Cut(ids[:start], _as_gold(self._decode(gold)))
+
+    def _tokens(self, context: _Context, gold: list[Turn]) -> list[int]:
+        template = self._template
+        if isinstance(context, list):
+            ids = context
+        else:
+            texts = context.parts if isinstance(context, Document) else _texts_of(context)
+            if not any(text.strip() for text in texts):
+                raise BadRecord("bad_field", "the prompt is empty")
+            if not template.settings.parse_special_tokens:
+                refuse_rendered(context, template.tokenizer, template.stop_ids)
+            ids = template.prompt(context)
+        if isinstance(template, PulseTemplate) and _shows_calls(context, gold):
+            # The reply's tag decides between an answer and a call, so the model must write it.
+            while ids[-1] != template.tokenizer.eos_id:
+                ids.pop()
+        if not ids:
+            raise BadRecord("bad_field", "the prompt is empty")
+        if len(ids) > self._max_length:
+            raise BadRecord(
+                _TOO_LONG,
+                f"the prompt has {len(ids)} tokens, and --seq-length allows {self._max_length}",
+            )
+        return ids
+
+    def _in_trl_shape(self, context: _Context, record: dict[str, Any]) -> str | list[Message]:
+        if isinstance(context, list):
+            return self._decode(context)
+        if isinstance(context, Document):
+            return "".join(context.parts)
+        text = record.get("prompt")
+        if isinstance(text, str) and text == context.turns[-1].text:
+            return text
+        return messages_of(context)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._template.tokenizer.pretrained.backend_tokenizer.decode(ids)
+
+    def _key(self, ids: list[int]) -> int:
+        content = np.array(ids, "<i8").tobytes()
+        digest = xxh3_64_intdigest(content)
+        earlier = self._occurrences[digest]
+        self._occurrences[digest] += 1
+        # The key must fit a signed 64-bit integer.
+        return xxh3_64_intdigest(content, earlier) >> 1
+
+
+def _as_before_generating(record: dict[str, Any]) -> dict[str, Any]:
+    """For a line of `generate`, the record that it was made from. A sampled reply is no gold."""
+    if not is_generated(record):
+        return record
+    added = ("completion", GOLD_COMPLETION, COMPLETION_MESSAGE, *MARKS)
+    original = {key: value for key, value in record.items() if key not in added}
+    if GOLD_COMPLETION in record:
+        original["completion"] = record[GOLD_COMPLETION]
+    return original
+
+
+def _with_a_reply(record: dict[str, Any]) -> dict[str, Any]:
+    """Give a question without an answer an empty one, so that a format of training fits it."""
+    if any(record.get(key) is not None and len(str(record[key])) for key in _WHOLE):
+        return record
+    asked = [key for key in _ANSWERS if record.get(key) is not None]
+    if not asked or any(record.get(_ANSWERS[key]) not in (None, "") for key in asked):
+        return record
+    key = next((key for key in asked if record[key] != ""), asked[0])
+    question = record[key]
+    if question == "" and record.get("text"):
+        return record
+    if isinstance(question, str) and is_json_messages(question):
+        # The cell of a table holds its list as JSON text.
+        question = parse_if_string(question, f'"{key}"')
+    # An empty answer in a table's cell would count as missing, and another format might then fit.
+    others = {name: value for name, value in record.items() if name != "text"}
+    is_text = isinstance(question, str) or _ANSWERS[key] == "output"
+    return others | {key: question, _ANSWERS[key]: "" if is_text else []}
+
+
+def _cut_conversation(conversation: Conversation, history: int | None) -> _Cut:
+    """Cut the last reply off. If it had a field of its own, `history` turns precede the prompt.
+
+    Such a field may hold a call, its result and an answer. The gold is then the call alone.
+    """
+    turns = conversation.turns
+    start = len(turns)
+    while start and turns[start - 1].role in MODEL_ROLES:
+        start -= 1
+    if history is not None:
+        start = next((n for n in range(history, len(turns)) if turns[n].trained), start)
+    if not start:
+        raise BadRecord("bad_field", "the dialogue has no turn to reply to; add one of the user's")
+    stop = start
+    while stop < len(turns) and turns[stop].role in MODEL_ROLES:
+        stop += 1
+    gold = [turn for turn in turns[start:stop] if turn.text]
+    return _Cut(replace(conversation, turns=turns[:start]), gold)
+
+
+def _cut_document(document: Document) -> _Cut:
+    if not document.prompt:
+        return _Cut(document, [])
+    rest = "".join(document.parts).removeprefix(document.prompt)
+    return _Cut(Document([document.prompt], document.default_bos), _as_gold(rest))
+
+
+def _as_gold(text: str) -> list[Turn]:
+    return [Turn(Role.ASSISTANT, text, True)] if text else []
+
+
+def _texts_of(conversation: Conversation) -> list[str]:
+    return [turn.text for turn in conversation.turns]
+
+
+def _shows_calls(context: _Context, gold: list[Turn]) -> bool:
+    if not isinstance(context, Conversation):
+        return False
+    has_called = any(turn.role is Role.TOOL_CALL for turn in context.turns)
+    return has_called or any(turn.role is Role.TOOL_CALL for turn in gold)
