@@ -12,8 +12,9 @@ import torch
 import torch.utils.deterministic
 
 from pulse_train.distributed.cards import card_named
+from pulse_train.distributed.host_memory import free_host_memory
 from pulse_train.errors import UserError
-from pulse_train.launch.environment import ProcessInfo
+from pulse_train.launch.environment import ProcessInfo, process_info
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -52,6 +53,14 @@ def deterministic_kernels() -> Iterator[None]:
     finally:
         torch.set_deterministic_debug_mode(before[0])
         deterministic.fill_uninitialized_memory = before[1]
+
+
+def free_device_memory(device: torch.device) -> int:
+    """The bytes that this rank can still allocate. On a CPU, a host's ranks share them."""
+    if device.type != "cuda":
+        return free_host_memory() // process_info().local_world
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -169,6 +169,23 @@ class Engine:
             for forward_step in forward_steps:
                 self._engine(forward_step)
 
+    @property
+    def gathered_bytes(self) -> int:
+        """The memory that `gathered` takes. It is 0 without ZeRO 3."""
+        return internals.gathered_bytes(self._engine.module)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Within this block the weights are whole, and the model can be called without the engine.
+
+        All ranks enter it together. It is for reading the weights: nothing may train meanwhile.
+        """
+        if self._zero_stage < 3:
+            yield
+            return
+        with internals.all_weights_gathered(self._engine.module, self._mesh.world.device):
+            yield
+
     def load(self, kind: str, source: WeightSource) -> None:
         """Read this rank's share of one of the `STATE_KINDS` of the trained weights."""
         for parameter, start, values in self._shares(kind):

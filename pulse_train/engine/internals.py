@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
@@ -122,6 +123,41 @@ def gathered_whole(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
     finally:
         stage3.z3_leaf_parameter = is_in_leaf
+
+
+def gathered_bytes(module: nn.Module) -> int:
+    """The memory that `all_weights_gathered` takes."""
+    return sum(p.ds_numel * p.ds_tensor.element_size() for p in _partitioned(module))
+
+
+@contextmanager
+def all_weights_gathered(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Make a ZeRO 3 `module` an ordinary one, which can be called without gradients.
+
+    Within DeepSpeed's `GatheredParameters`, its hooks would still release each layer's weights
+    after their first use. So the hooks are set aside, and each weight gets a whole copy of which
+    DeepSpeed knows nothing. Its own state, such as the order for prefetching, stays as it is.
+    """
+    hooks = [(each, each._forward_pre_hooks, each._forward_hooks) for each in module.modules()]
+    before = [(parameter, parameter.data) for parameter in _partitioned(module)]
+    try:
+        for each, _, _ in hooks:
+            each._forward_pre_hooks, each._forward_hooks = OrderedDict(), OrderedDict()
+        for parameter, _ in before:
+            own, group = parameter.ds_tensor.detach().to(device), parameter.ds_process_group
+            whole = own.new_empty(group.size(), len(own))
+            torch.distributed.all_gather(list(whole), own, group)
+            parameter.data = whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
+        yield
+    finally:
+        for parameter, data in before:
+            parameter.data = data
+        for each, pre_hooks, post_hooks in hooks:
+            each._forward_pre_hooks, each._forward_hooks = pre_hooks, post_hooks
+
+
+def _partitioned(module: nn.Module) -> list[Any]:
+    return [parameter for parameter in module.parameters() if hasattr(parameter, "ds_tensor")]
 
 
 def skip_gradient_exchange(engine: Any) -> None:

@@ -243,6 +243,14 @@ class Architecture(ABC):
         limits = [rotary.long_after for rotary in self._all_rotaries if rotary.long_after]
         return all(seq_length <= limit for limit in limits)
 
+    @property
+    def longrope_switch(self) -> int | None:
+        """With LongRoPE, the length beyond which all tokens of a sequence get other angles."""
+        for rotary in self._all_rotaries:
+            if rotary.parameters["rope_type"] == "longrope":
+                return rotary.long_after
+        return None
+
     @cached_property
     def _all_rotaries(self) -> list[RotaryEmbedding]:
         """The distinct rotary embeddings of all layers."""

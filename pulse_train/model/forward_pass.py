@@ -59,12 +59,18 @@ class ForwardPass:
     def angles(self, rotary: RotaryEmbedding) -> tuple[Tensor, Tensor]:
         """The cosines and sines of the positions, computed once for all layers."""
         if rotary not in self._angles:
-            inputs, lengths = self.inputs, None
-            if rotary.long_after and max(inputs.full_lengths) > rotary.long_after:
-                by_token = np.repeat(inputs.full_lengths, [length for length, _ in inputs.samples])
-                lengths = to_device(torch.from_numpy(by_token[inputs.rows]), inputs.tokens.device)
-            self._angles[rotary] = rotary(inputs.positions, lengths)
+            lengths = None
+            if rotary.long_after and max(self.inputs.full_lengths) > rotary.long_after:
+                lengths = self._token_lengths()
+            self._angles[rotary] = rotary(self.inputs.positions, lengths)
         return self._angles[rotary]
+
+    def _token_lengths(self) -> Tensor:
+        inputs = self.inputs
+        if inputs.token_lengths is not None:
+            return inputs.token_lengths
+        by_token = np.repeat(inputs.full_lengths, [length for length, _ in inputs.samples])
+        return to_device(torch.from_numpy(by_token[inputs.rows]), inputs.tokens.device)
 
     @contextmanager
     def seeded(self, site: str) -> Iterator[None]:

@@ -46,6 +46,12 @@ class ModelInputs:
     step_loads: Mapping[int, Tensor] | None = None
     #: Ask the head for the likeliest token of each label's row, in place of the losses.
     predicts: bool = False
+    #: Ask the head for logits as exact as those that the losses are computed from. They have no
+    #: gradient, and under context parallelism they are those of this rank's rows.
+    sampling: bool = False
+    #: `[T]`, the length of each token's sequence, if only the device knows it. `full_lengths` then
+    #: has just an upper bound.
+    token_lengths: Tensor | None = None
     #: This rank's rows of the whole micro-batch, and the labels before, in and after them.
     rows: slice = field(default_factory=lambda: slice(None))
     label_counts: tuple[int, int, int] = (0, 0, 0)

@@ -2,10 +2,12 @@
 
 Attention, the short convolution and the delta rule are the only operations that look beyond their
 own token. A layer hands each of them to the micro-batch's `SequenceState`, and so need not know
-whether the past is in the same tensor, as in training, or was kept from earlier calls.
+whether the past is in the same tensor, as in training, or was kept from earlier calls. For the
+second case, such a layer declares in its attribute `cached` what must be kept for it.
 """
 
-from typing import Protocol
+import math
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,8 +16,33 @@ from pulse_train.kernels.attention import TreeAttention
 from pulse_train.kernels.recurrent.layers import causal_convolution, gated_delta_rule
 
 
+class KeyValues(NamedTuple):
+    """What an attention layer on this rank needs of each earlier token."""
+
+    #: Layers that read the same keys and values give the same name, and share one cache.
+    name: str
+    heads: int
+    head_dim: int
+
+    def bytes_per_token(self, itemsize: int) -> int:
+        return 2 * self.heads * self.head_dim * itemsize
+
+
+class RecurrentState(NamedTuple):
+    """What a recurrent layer on this rank needs of a sequence, however long that is."""
+
+    name: str
+    #: The shape of the convolution's latest inputs, `[K - 1, C]`.
+    tail: tuple[int, int]
+    #: The shape of the delta rule's fp32 state, `[heads, Dk, Dv]`.
+    state: tuple[int, int, int]
+
+    def bytes_per_sequence(self, itemsize: int) -> int:
+        return math.prod(self.tail) * itemsize + math.prod(self.state) * 4
+
+
 class SequenceState(Protocol):
-    """Mixes each of `T` tokens with its past. `layer` names the caller, whose past it is."""
+    """Mixes each of `T` tokens with its past. `layer` is the name in the caller's `cached`."""
 
     def attend(
         self,

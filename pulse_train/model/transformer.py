@@ -1,7 +1,7 @@
 """The model as a list of layers. A pipeline stage holds some consecutive ones."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from pulse_train.model.inputs import ModelInputs, ModelOutput
 from pulse_train.model.layers.embedding import Embedding
 from pulse_train.model.layers.lm_head import LMHead
 from pulse_train.model.recompute import RecomputedBlock
+from pulse_train.model.sequence_state import KeyValues, RecurrentState
 
 
 class Transformer(nn.Module):
@@ -102,12 +103,17 @@ class Transformer(nn.Module):
 
     def _of_all_rows(self, output: Any, inputs: ModelInputs) -> Any:
         """Join a context group's results for their labels. A summed loss stays this rank's term."""
-        if self.config.cp.size == 1:
+        if self.config.cp.size == 1 or inputs.sampling:
             return output
         if isinstance(output, tuple):
             return output[0], self._of_all_rows(output[1], inputs)
         before, mine, after = inputs.label_counts
         return self.config.cp.sum(F.pad(output[:mine], (before, after)))
+
+    def cache_needs(self) -> list[KeyValues | RecurrentState]:
+        """What this stage's layers declare that they need of the past, for sampling."""
+        declared = [module.cached for module in self.modules() if hasattr(module, "cached")]
+        return list(dict.fromkeys(cast(list[KeyValues | RecurrentState], declared)))
 
     def tied_table(self) -> Tensor | None:
         """This stage's copy of an embedding that another stage also holds and trains."""

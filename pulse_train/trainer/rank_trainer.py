@@ -10,7 +10,9 @@ the same, and a step of one call needs no scaling at all.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,9 +26,11 @@ from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.data.batching.micro_batcher import RankBatches
 from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.example import Example
-from pulse_train.distributed.device import peak_flops
+from pulse_train.distributed.device import free_device_memory, peak_flops
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.errors import TrainingError
+from pulse_train.generation.requests import Completion, FindEnd, Request, SamplingParams
+from pulse_train.generation.sampler import Sampler
 from pulse_train.launch.signals import StopReason
 from pulse_train.losses.base import ExampleLoss, Loss
 from pulse_train.losses.preference import PreferenceLoss, SideSums
@@ -47,6 +51,8 @@ _SCORED_MICRO_BATCHES = 16
 #: Log-probabilities are measured in batches of this many micro-batches for each pipeline stage.
 #: A kill in the reference pass loses the work on one such batch.
 _MEASURED_MICRO_BATCHES = 4
+#: ZeRO 3's weights are gathered for sampling if they take at most this share of the free memory.
+_GATHERED_SHARE = 0.7
 
 
 class ExampleBatch(NamedTuple):
@@ -107,10 +113,12 @@ class RankTrainer:
         self.builder = BatchBuilder(model, config, mesh)
         self._engine = engine
         self._step = _OpenStep()
+        self._sampling = self._told_of_slow_sampling = False
 
     @property
     def engine(self) -> "Engine":
         assert self._engine is not None, "This trainer was made for scoring."
+        assert not self._sampling, "The iterator of `sample` must be finished or closed first."
         return self._engine
 
     @property
@@ -265,6 +273,65 @@ class RankTrainer:
             self._forward_examples(group, recorder)
             found = dict(self._gather(recorder.results))
             yield from (found[example.key] for example in group)
+
+    @property
+    def max_positions(self) -> int:
+        """The most tokens in a prompt and its reply together."""
+        return self.model.config.spec.max_length
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        params: SamplingParams,
+        *,
+        step: int = 0,
+        find_end: FindEnd | None = None,
+        interrupted: Callable[[], bool] | None = None,
+    ) -> Generator[tuple[int, list[Completion]], None, None]:
+        """Yield each request's index and its replies as they end, as `Sampler.sample` does.
+
+        An open step is not disturbed. Nothing can train until the generator has ended or is closed.
+        """
+        engine = self._engine
+        gathers = engine is not None and self._can_gather_weights()
+        through_engine = self._through_engine if engine is not None and not gathers else None
+        sampler = Sampler(self.model, self.mesh, through_engine=through_engine)
+        with self.engine.gathered() if gathers else nullcontext():
+            self._sampling = True
+            try:
+                yield from sampler.sample(
+                    requests, params, step=step, find_end=find_end, interrupted=interrupted
+                )
+            finally:
+                self._sampling = False
+
+    def _can_gather_weights(self) -> bool:
+        """Whether all ranks can hold their weights whole. If not, say so once."""
+        needed = self.engine.gathered_bytes
+        if not needed:
+            return True
+        fits = needed <= _GATHERED_SHARE * free_device_memory(self.world.device)
+        if all(self.world.gather(fits)):
+            return True
+        if not self._told_of_slow_sampling:
+            self._told_of_slow_sampling = True
+            self.world.print(
+                f"WARNING: The whole weights ({needed / 2**30:.1f} GiB) do not fit beside the "
+                "training state, so ZeRO 3 gathers them again for each sampled token, which is "
+                "slow. With a larger --tensor-model-parallel-size, each rank needs fewer of them.",
+                file=sys.stderr,
+            )
+        return False
+
+    def _through_engine(self, run_model: Callable[[], Tensor]) -> Tensor:
+        results: list[Tensor] = []
+
+        def forward_step(_: Tensor | None) -> Tensor:
+            results.append(run_model())
+            return results[0]
+
+        self.forward([forward_step])
+        return results.pop()
 
     def _training_batch(self, batch: ExampleBatch, loss: Loss) -> GlobalBatch:
         step, examples = self._step, batch.examples

@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pulse_train.kernels.recurrent.plans import Chunks, chunks_of
-from pulse_train.kernels.segments import Segments
+from pulse_train.kernels.segments import Segments, to_device
 
 #: See `reference.scan`.
 Scan = Callable[[Tensor, Tensor, Chunks, bool], Tensor]
@@ -40,6 +40,26 @@ def delta_rule(
     scan: Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, segments: Segments
 ) -> Tensor:
     return _DeltaRule.apply(q, k, v, g, beta, segments.planned(chunks_of), scan)
+
+
+def final_states(
+    scan: Scan, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, segments: Segments
+) -> Tensor:
+    """Return the fp32 state `[segments, Hv, Dk, Dv]` after each segment. It has no gradient."""
+    chunks = segments.planned(chunks_of)
+    # The state does not depend on the queries, so the keys stand in for them.
+    qk, values = _in_chunks(k, k, v, chunks)
+    gates = _gates(g, beta, k.shape[1], chunks)
+    parts, coefficients = _solve(qk, values, _lengths(qk), gates, chunks, scan)
+    last_tokens = to_device(torch.tensor([rows[-1] for rows in segments.rows]), k.device)
+    last = chunks.places[0][last_tokens]
+    kept = parts.decays[last][..., -1:, :1] * parts.starts[last]
+    return (kept + coefficients.final_keys[last].mT @ parts.residuals[last]).flatten(1, 2)
+
+
+def _lengths(qk: Tensor) -> Tensor:
+    norms = torch.linalg.vector_norm(qk, dim=-1, keepdim=True, dtype=torch.float32)
+    return torch.hypot(norms, norms.new_full((), _SHORTEST))
 
 
 class _DeltaRule(torch.autograd.Function):
@@ -57,8 +77,7 @@ class _DeltaRule(torch.autograd.Function):
         scan: Scan,
     ) -> Tensor:
         qk, values = _in_chunks(q, k, v, chunks)
-        norms = torch.linalg.vector_norm(qk, dim=-1, keepdim=True, dtype=torch.float32)
-        lengths = torch.hypot(norms, norms.new_full((), _SHORTEST))
+        lengths = _lengths(qk)
         gates = _gates(g, beta, q.shape[1], chunks)
         ctx.save_for_backward(q, k, v, lengths, gates)
         ctx.chunks, ctx.scan = chunks, scan

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from pulse_train.kernels.choice import choose_recurrent
+from pulse_train.kernels.recurrent import chunked, reference
 from pulse_train.kernels.segments import Segments
 
 
@@ -34,3 +35,8 @@ def gated_delta_rule(
     assert q.shape == k.shape and len(q) == len(v) == segments.tokens
     assert g.shape == beta.shape == v.shape[:2] and v.shape[1] % q.shape[1] == 0
     return choose_recurrent(v.device, v.dtype).delta_rule(q, k, v, g, beta, segments)
+
+
+def final_states(k: Tensor, v: Tensor, g: Tensor, beta: Tensor, segments: Segments) -> Tensor:
+    """Return the fp32 state `[segments, Hv, Dk, Dv]` that `gated_delta_rule` has at their ends."""
+    return chunked.final_states(reference.scan, k, v, g, beta, segments)

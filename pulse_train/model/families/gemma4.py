@@ -151,6 +151,9 @@ class Gemma4Attention(Attention):
         self.is_source, bias = layer in kv_sources.values(), text.attention_bias
         self.values_are_keys = text.attention_k_eq_v and text.layer_types[layer] == "full_attention"
         super().__init__(config, layer, qkv_bias=bias, output_bias=bias, qk_norm=True, scale=1.0)
+        if self.source is not None:
+            source = f"{config.spec.block_name(self.source)}.self_attn"
+            self.cached = self.cached._replace(name=source)
 
     def projections(self) -> list[Projection]:
         q, k, v = super().projections()

@@ -13,6 +13,7 @@ from pulse_train.model.config import ModelConfig
 from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from pulse_train.model.layers.norm import RMSNorm
+from pulse_train.model.sequence_state import KeyValues
 
 
 class LocalHeads(NamedTuple):
@@ -68,6 +69,8 @@ class Attention(nn.Module):
         ]
         self._queries = [each.query for each in context_heads]
         self._kvs = [each.kv for each in context_heads]
+        own = self.cp.heads(self._kvs)
+        self.cached = KeyValues(self.name, own.stop - own.start, self.head_dim)
         usual = self.head_dim**-0.5
         self._scale = None if scale is None or scale == usual else scale / usual
         q, *kv = self.projections()
@@ -147,5 +150,5 @@ class Attention(nn.Module):
             sinks = sinks[cp.heads(self._queries)].clone()
         with forward_pass.seeded(f"{self.name} {self.tp.rank}") if dropout else nullcontext():
             sequences = forward_pass.inputs.sequences
-            mixed = sequences.attend(self.name, q, k, v, self.window, dropout, sinks)
+            mixed = sequences.attend(self.cached.name, q, k, v, self.window, dropout, sinks)
         return cp.to_rows(mixed, self._queries)

@@ -10,6 +10,7 @@ from pulse_train.model.forward_pass import ForwardPass
 from pulse_train.model.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from pulse_train.model.layers.norm import RMSNorm
 from pulse_train.model.roles import ParameterRole, constant
+from pulse_train.model.sequence_state import RecurrentState
 
 
 def _log_decay_rate(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -48,6 +49,15 @@ class GatedDeltaNet(nn.Module):
         self.dt_bias = config.parameter(vector, each_head.rows_of("dt_bias"), init=constant(1))
         self.norm = RMSNorm(config, f"{name}.norm", self.value_dim, offset=0)
         self.out = RowParallelLinear(config, f"{name}.out_proj", value.width, value.share)
+        own = self.cp.heads(self._shares)
+        own_keys = own.stop - own.start
+        own_values = own_keys * (values // keys)
+        own_channels = 2 * own_keys * self.key_dim + own_values * self.value_dim
+        self.cached = RecurrentState(
+            name,
+            tail=(text.linear_conv_kernel_dim - 1, own_channels),
+            state=(own_values, self.key_dim, self.value_dim),
+        )
 
     def forward(self, hidden: Tensor, forward_pass: ForwardPass, rows: Tensor | None) -> Tensor:
         """From `[T, H]` to `[T, H]`. With `rows [L]`, only those rows of the result, `[L, H]`."""

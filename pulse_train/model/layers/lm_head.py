@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pulse_train.kernels.choice import kernels_for
 from pulse_train.kernels.cross_entropy import Targets, summed_loss, token_losses
 from pulse_train.kernels.linear import linear
 from pulse_train.model.config import ModelConfig
@@ -41,6 +42,7 @@ class LMHead(nn.Module):
         """Return what the model's inputs ask for.
 
         - With `predicts`: the likeliest token `[L]` after each label row.
+        - With `sampling`: the logits as below, perhaps in a wider dtype than the model's.
         - With label weights: the weighted sum of the labels' losses, and the losses `[L]` detached.
         - With only labels: the losses `[L]`, which are the negative log-probabilities.
         - Without labels: the logits `[T, V]` for this rank's part of the vocabulary.
@@ -56,6 +58,10 @@ class LMHead(nn.Module):
             seen = forward_pass.dropout(hidden, rate, spec.head_weight)
             adapter = linear(seen, tp.sum_gradient(self.lora_a)) * self.lora.scale, self.lora_b
         cap = spec.logit_softcap
+        if inputs.sampling:
+            factors = hidden, self.weight, *adapter
+            logits = kernels_for(hidden).logits(factors[::2], factors[1::2])
+            return logits.div_(cap).tanh_().mul_(cap) if cap else logits
         if inputs.labels is None or inputs.predicts:
             logits = linear(hidden, self.weight)
             if adapter:
