@@ -4,9 +4,13 @@ A record passes through the parser and the template of training. One that has no
 empty one first, so that it has the shape of a training record. The last reply is then cut off.
 """
 
+import datetime
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +47,9 @@ from pulse_train.data.readers.files import DataFile
 from pulse_train.data.readers.sources import DataSource
 from pulse_train.data.templates.already_rendered import refuse_rendered
 from pulse_train.data.templates.base import Template
+from pulse_train.data.templates.choice import choose_template
 from pulse_train.data.templates.pulse import PulseTemplate
+from pulse_train.data.tokenization.tokenizer import Tokenizer
 from pulse_train.errors import UserError
 
 #: The field of a question, and the field of its answer, which a prompt need not have.
@@ -129,7 +135,7 @@ class PromptReader:
 
     def read(self, file: DataFile, only: Container[int] | None = None) -> Iterator[Prompt]:
         """The prompts of one file, or of its records with the numbers `only`, counted from 0."""
-        reader = FileReader(file, self._options, self._is_format)
+        reader = FileReader(file, self._options, partial(_is_format, self._parser))
         for number, (line, value, _) in enumerate(reader):
             if only is not None and number not in only:
                 continue
@@ -152,8 +158,8 @@ class PromptReader:
             return None
         return self._accept(record, renamed, file, line, origin)
 
-    def describe(self) -> list[str]:
-        """The account of the records so far, to print."""
+    def describe(self, where_listed: str = "") -> list[str]:
+        """The account of the records so far, to print. `where_listed` follows a shortened list."""
         accepted = self.records_read - len(self.set_aside)
         lines = [
             f"prompts: {self.records_read:,} records read = {accepted:,} prompts + "
@@ -161,14 +167,10 @@ class PromptReader:
         ]
         lines += [f"  {each.origin}: {each.message}" for each in self.set_aside[:_NAMED]]
         if len(self.set_aside) > _NAMED:
-            lines.append(f"  and {len(self.set_aside) - _NAMED:,} more")
+            lines.append(f"  and {len(self.set_aside) - _NAMED:,} more{where_listed}")
         # Of training's remarks, only those about text that was cut concern a prompt.
         notes = self._parser.fields.notes + self._pair_parser.fields.notes
         return lines + [f"  {note}: {count:,}" for note, count in notes.items() if " cut " in note]
-
-    def _is_format(self, columns: list[str]) -> bool:
-        names = self._parser.fields.names(tuple(columns))
-        return not _ANSWERS.keys().isdisjoint(names) or self._parser.is_format(columns)
 
     def _accept(
         self, record: dict[str, Any], renamed: dict[str, Any], file: str, line: int, origin: str
@@ -277,6 +279,33 @@ class PromptReader:
         self._occurrences[digest] += 1
         # The key must fit a signed 64-bit integer.
         return xxh3_64_intdigest(content, earlier) >> 1
+
+
+def template_for_prompts(
+    options: RecordOptions,
+    tokenizer: Tokenizer,
+    sources: Sequence[DataSource],
+    date: datetime.date | None = None,
+) -> Template:
+    """The template that training would choose for these files, if they had replies."""
+    parser = RecordParser(options, tokenizer)
+
+    def is_speaker_tagged() -> bool:
+        for file in (source.files[0] for source in sources if source.files):
+            for record in islice(FileReader(file, options, partial(_is_format, parser)), 100):
+                with suppress(BadRecord):
+                    if parser.fields.renamed(as_object(record.value)).get("digs"):
+                        return True
+                    break
+        return False
+
+    return choose_template(options, tokenizer, is_speaker_tagged, date)
+
+
+def _is_format(parser: RecordParser, columns: list[str]) -> bool:
+    """Whether a table with these columns holds prompts."""
+    names = parser.fields.names(tuple(columns))
+    return not _ANSWERS.keys().isdisjoint(names) or parser.is_format(columns)
 
 
 def _as_before_generating(record: dict[str, Any]) -> dict[str, Any]:
