@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
+#: The name of the loss where a reward's name could stand too.
+LOSS = "loss"
+
 
 class RecordScore(TypedDict):
     """A model's mean loss on one record."""
@@ -48,11 +51,66 @@ class Comparison(TypedDict):
     most_changed: list[RecordChange]
 
 
+class RewardFailure(TypedDict):
+    """Why a reward has no score for a reply to this record."""
+
+    #: As `FILE:LINE`.
+    record: str
+    reason: str
+
+
+class RewardScore(TypedDict):
+    """One reward on a set. Each prompt counts once, with the mean of its replies."""
+
+    #: None if the reward applies to no reply.
+    mean: float | None
+    #: Of that mean. None for fewer than two prompts.
+    standard_error: float | None
+    #: With several replies to a prompt: `pass@1`, `pass@2` and so on. A reward of 1 or more passes.
+    pass_at: dict[str, float]
+    #: The prompts and the replies that the mean is over.
+    prompts: int
+    replies: int
+    #: The other replies: those for which the reward returned None, and those on which it failed.
+    not_applicable: int
+    failed: int
+    #: The first records of the latter.
+    failures: list[RewardFailure]
+    #: The means of what the function passed to `log_metric`.
+    metrics: dict[str, float]
+
+
+class RewardDifference(TypedDict):
+    """By how much one model's reward exceeds another's, on the prompts that both have scored."""
+
+    mean: float | None
+    standard_error: float | None
+    prompts: int
+
+
+class ScoredReply(TypedDict):
+    """The reply with the lowest reward among those to one prompt."""
+
+    file: str
+    line: int
+    #: The weighted sum of the rewards, or None if one has failed.
+    reward: float | None
+    rewards: dict[str, float | None]
+    #: The prompt's last turn.
+    prompt: str
+    reply: str
+    finish_reason: str
+    gold: str | None
+    #: What the reward functions passed to `log_extra`.
+    extra: dict[str, str]
+
+
 @dataclass(frozen=True)
 class Score:
     """A model's mean loss on a set: over its supervised tokens, or else over its examples."""
 
     name: str
+    #: NaN if no record has a gold reply. `samples` is then 0.
     loss: float
     samples: int
     supervised_tokens: int
@@ -64,8 +122,18 @@ class Score:
     weighted: bool = False
     #: With `worst`: the records with the highest loss.
     worst: list[RecordScore] = field(default_factory=list, hash=False)
-    #: With `compare_with`: how the other model does on this set.
+    #: With `compare_with`: how the loss compares with that of the first other model.
     comparison: Comparison | None = field(default=None, hash=False)
+    #: By their names. If there are several, `reward` is their weighted sum.
+    rewards: dict[str, RewardScore] = field(default_factory=dict, hash=False)
+    #: With `worst` and a reward: the replies to the prompts with the lowest mean reward.
+    worst_replies: list[ScoredReply] = field(default_factory=list, hash=False)
+    #: With `compare_with`: each other model on this set.
+    others: list["OtherModel"] = field(default_factory=list, hash=False)
+
+    @property
+    def has_loss(self) -> bool:
+        return self.samples > 0 or not self.rewards
 
     @property
     def perplexity(self) -> float:
@@ -77,9 +145,23 @@ class Score:
     def as_line(self) -> dict[str, Any]:
         """The score as it stands in `eval.jsonl`."""
         line = {key: getattr(self, key) for key in ("name", "loss", "samples", "supervised_tokens")}
+        if self.rewards:
+            line["rewards"] = self.rewards
         if self.examples is None:
             return line | {"perplexity": None if self.weighted else self.perplexity}
         return line | {"perplexity": None, "examples": self.examples} | self.metrics
+
+
+@dataclass(frozen=True)
+class OtherModel:
+    """One model of `compare_with` on one set."""
+
+    model: str
+    score: Score
+    #: The first model's loss against this one's. None if the set has no loss.
+    comparison: Comparison | None
+    #: For each reward: the first model's, less this one's.
+    reward_differences: dict[str, RewardDifference]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ ORDER = [
     "interop",
     "launch",
     "data",
+    "rl",
     "distributed",
     "kernels",
     "model",

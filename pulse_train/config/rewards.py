@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pulse_train.config.options import Options, option
+from pulse_train.errors import UserError
 
 
 @dataclass(kw_only=True)
@@ -25,3 +26,12 @@ class RewardOptions(Options):
         above=0,
         maximum=86400,
     )
+
+    def __post_init__(self) -> None:
+        given = self.reward if isinstance(self.reward, list | tuple) else [self.reward]
+        if any(map(callable, given)):
+            raise UserError(
+                "A config holds only names and paths. Give a function to the call, as in "
+                "evaluate(config, reward=function)."
+            )
+        super().__post_init__()

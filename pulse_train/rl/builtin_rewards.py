@@ -1,0 +1,153 @@
+"""The built-in rewards. Each compares one reply with its record's gold, and gives 1 or 0.
+
+A reward gives None if it cannot use the gold, as `json_match` cannot use prose. Reasoning is never
+compared: only what follows it.
+"""
+
+import json
+import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+_CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_NOT_JSON = object()
+
+
+class Gold(NamedTuple):
+    """What a record expects: its `answer` field, its gold reply, or both."""
+
+    answer: Any
+    reply: Message | None
+
+    @property
+    def missing(self) -> bool:
+        return self.answer is None and self.reply is None
+
+    @property
+    def value(self) -> Any:
+        """The `answer` field, or else the text of the gold reply."""
+        if self.answer is None:
+            return _text_of(self.reply or {})
+        return _after_reasoning(self.answer) if isinstance(self.answer, str) else self.answer
+
+
+def exact_match(reply: Message, gold: Gold) -> float | None:
+    """Equal text, but for the white space around it. A list holds several right answers."""
+    text, expected = _text_of(reply), gold.value
+    answers = expected if isinstance(expected, list) else [expected]
+    answers = [answer for answer in answers if answer != ""]
+    if not answers:
+        return None
+    return float(any(_says(text, answer) for answer in answers))
+
+
+def json_match(reply: Message, gold: Gold) -> float | None:
+    """Equal JSON values, whatever the layout and the order of keys. A code fence is allowed."""
+    expected = _as_json(gold.value)
+    if expected is _NOT_JSON:
+        return None
+    return float(_same_json(_as_json(_text_of(reply)), expected))
+
+
+def tool_call_match(reply: Message, gold: Gold) -> float | None:
+    """The same tool calls with the same arguments, in any order. If the gold has none, no call."""
+    missing = expected_calls(gold)
+    for call in _calls_in(reply.get("tool_calls")):
+        for place, expected in enumerate(missing):
+            if _same_json(call, expected):
+                del missing[place]
+                break
+        else:
+            return 0.0
+    return float(not missing)
+
+
+def math(reply: Message, gold: Gold) -> float | None:
+    """The same final answer, as math-verify finds and compares them: 0.5 equals 1/2."""
+    from math_verify import parse, verify
+
+    value = gold.value
+    # In LaTeX, 1e-05 would be a sum with Euler's number.
+    solution = format(Decimal(repr(value)), "f") if isinstance(value, float) else str(value)
+    # GSM8K puts the final answer after four hashes.
+    solution = solution.rpartition("####")[2].strip()
+    if _is_bare_formula(solution):
+        # Without the dollars, math-verify would read `2\sqrt{3}` as 2.
+        solution = f"${solution}$"
+    expected = parse(solution)
+    if not expected:
+        return None
+    return float(verify(expected, parse(_text_of(reply))))
+
+
+BUILTIN_REWARDS: dict[str, Callable[[Message, Gold], float | None]] = {
+    "exact_match": exact_match,
+    "json_match": json_match,
+    "tool_call_match": tool_call_match,
+    "math": math,
+}
+
+
+def expected_calls(gold: Gold) -> list[dict[str, Any]]:
+    """The calls of the gold reply, or else those that the `answer` field holds as JSON."""
+    return _calls_in((gold.reply or {}).get("tool_calls")) or _calls_in(_as_json(gold.answer))
+
+
+def _calls_in(value: Any) -> list[dict[str, Any]]:
+    """The name and arguments of each call in `value`, which is one call or a list of calls."""
+    calls = []
+    for item in value if isinstance(value, list) else [value]:
+        function = item.get("function", item) if isinstance(item, dict) else None
+        if isinstance(function, dict) and "name" in function:
+            arguments = _as_json(function.get("arguments") or {})
+            calls.append({"name": function["name"], "arguments": arguments})
+    return calls
+
+
+def _is_bare_formula(text: str) -> bool:
+    """Whether `text` is a formula alone, with no delimiters and no words around it."""
+    if re.search(r"(?<!\\)\$|\\[(\[]|\\boxed|\n", text):
+        return False
+    without_commands = re.sub(r"\\(text|begin|end)\w*\{[^}]*\}|\\[a-zA-Z]+", "", text)
+    return not re.search(r"[^\W\d_]{3}|[^\W\d_]{2} ", without_commands)
+
+
+def _text_of(message: Message) -> str:
+    return _after_reasoning(message.get("content") or "")
+
+
+def _after_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].strip()
+
+
+def _says(text: str, answer: Any) -> bool:
+    if isinstance(answer, str):
+        return unicodedata.normalize("NFC", text) == unicodedata.normalize("NFC", answer.strip())
+    # A table may hold the answer 4 as the number 4.0.
+    return text == str(answer) or _same_json(_as_json(text), answer)
+
+
+def _as_json(value: Any) -> Any:
+    """Parse `value` if it is text. Text that is not JSON gives `_NOT_JSON`."""
+    if not isinstance(value, str):
+        return value
+    fenced = _CODE_FENCE.fullmatch(value.strip())
+    try:
+        return json.loads(fenced[1] if fenced else value)
+    except (ValueError, RecursionError):
+        return _NOT_JSON
+
+
+def _same_json(first: Any, second: Any) -> bool:
+    """Like `==`, but `true` is not 1."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same_json(first[k], second[k]) for k in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_same_json, first, second))
+    if first is _NOT_JSON or isinstance(first, bool) != isinstance(second, bool):
+        return False
+    return first == second

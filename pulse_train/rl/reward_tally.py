@@ -1,0 +1,185 @@
+"""Sums up the rewards of a set of prompts: means, standard errors, pass@k and failures.
+
+The replies to one prompt are not independent draws, so every statistic is over prompts: first the
+mean of a prompt's replies, then the mean of those and its standard error.
+"""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pulse_train.data.prompts.prompt import Prompt
+from pulse_train.results import RewardDifference, RewardFailure, RewardScore
+from pulse_train.rl.rewards import TOTAL, ReplyReward, RewardError
+
+#: For pass@k, a reply passes if its reward is at least this.
+PASSING_REWARD = 1.0
+#: How many of the records with a failure a warning names, and how many a score keeps.
+_NAMED_RECORDS, _KEPT_RECORDS = 10, 100
+
+
+@dataclass
+class _Column:
+    """What one reward has given so far."""
+
+    #: Each prompt's mean, by its record, and by its number among the records on that line.
+    means: dict[tuple[str, int], float] = field(default_factory=dict)
+    #: For each prompt: its replies, and those of them that passed.
+    passes: list[tuple[int, int]] = field(default_factory=list)
+    replies: int = 0
+    not_applicable: int = 0
+    #: The record and the reason, for each reply on which it failed.
+    failures: list[tuple[str, str]] = field(default_factory=list)
+    retried: list[str] = field(default_factory=list)
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, key: tuple[str, int], values: list[float | None], failures: list[str]) -> None:
+        scored = [value for value in values if value is not None]
+        self.replies += len(scored)
+        self.not_applicable += len(values) - len(scored) - len(failures)
+        self.failures += [(key[0], reason) for reason in failures]
+        if scored:
+            self.means[key] = statistics.fmean(scored)
+        if scored or failures:
+            self.passes.append((len(values), sum(value >= PASSING_REWARD for value in scored)))
+
+
+class RewardTally:
+    """Collects the rewards of one set."""
+
+    def __init__(self, names: Sequence[str], weighted: bool = False) -> None:
+        """The weighted sum is reported too, if there are several rewards or one is `weighted`."""
+        self._columns = {name: _Column() for name in names}
+        self._total = _Column()
+        self._reported = dict(self._columns)
+        if len(names) > 1 or weighted:
+            self._reported[TOTAL] = self._total
+        self._seen: Counter[str] = Counter()
+
+    def add(self, prompt: Prompt, results: Sequence[ReplyReward]) -> None:
+        """Add the rewards of all replies to one prompt."""
+        key = prompt.origin, self._seen[prompt.origin]
+        self._seen[prompt.origin] += 1
+        for name, column in self._columns.items():
+            failures = [each.failures[name] for each in results if name in each.failures]
+            column.add(key, [each.values[name] for each in results], failures)
+            column.retried += [each.retried[name] for each in results if name in each.retried]
+            for each in results:
+                for metric, value in each.metrics.get(name, {}).items():
+                    column.metrics[metric].append(value)
+        failures = ["a reward failed" for each in results if each.failures]
+        self._total.add(key, [each.total for each in results], failures)
+
+    def scores(self) -> dict[str, RewardScore]:
+        return {
+            name: _score(column, with_passes=column is not self._total)
+            for name, column in self._reported.items()
+        }
+
+    def differences(self, other: "RewardTally") -> dict[str, RewardDifference]:
+        """Compare prompt by prompt, so that the error leaves out how hard each prompt is."""
+        found = {}
+        for name, column in self._reported.items():
+            theirs = other._reported[name].means
+            changes = [mean - theirs[key] for key, mean in column.means.items() if key in theirs]
+            mean, error = _mean_and_error(changes)
+            found[name] = RewardDifference(mean=mean, standard_error=error, prompts=len(changes))
+        return found
+
+    def describe_failures(self) -> list[str]:
+        """Warnings that count each reward's failures, and name the first records."""
+        lines = []
+        for name, column in self._columns.items():
+            if column.failures:
+                everything = column.replies + column.not_applicable + len(column.failures)
+                lines.append(
+                    f"WARNING: the reward {name} failed for {len(column.failures)} of "
+                    f"{everything} replies, which have no score:"
+                )
+                by_record = list(dict(column.failures).items())
+                lines += [f"  {origin}: it {why}" for origin, why in by_record[:_NAMED_RECORDS]]
+                if len(by_record) > _NAMED_RECORDS:
+                    lines.append(f"  and {len(by_record) - _NAMED_RECORDS} more records")
+            elif column.retried:
+                lines.append(
+                    f"WARNING: the reward {name} scored {len(column.retried)} replies only when "
+                    f"called for fewer at once. Before that, it {column.retried[0]}."
+                )
+        return lines
+
+    def refuse_if_all_failed(self) -> None:
+        for name, column in self._columns.items():
+            if column.failures and not column.replies:
+                origin, reason = column.failures[0]
+                raise RewardError(
+                    f"The reward {name} scored no reply, and failed for {len(column.failures)}. "
+                    f"For {origin}, it {reason}."
+                )
+
+
+def pass_at_k(replies: int, passed: int, k: int) -> float:
+    """The chance that `k` of the replies, drawn without replacement, include one that passed.
+
+    This is the unbiased estimator of Chen et al. (2021).
+    """
+    return 1 - math.comb(replies - passed, k) / math.comb(replies, k)
+
+
+def _mean_and_error(values: list[float]) -> tuple[float | None, float | None]:
+    mean = statistics.fmean(values) if values else None
+    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    return mean, error
+
+
+def _score(column: _Column, with_passes: bool) -> RewardScore:
+    mean, error = _mean_and_error(list(column.means.values()))
+    failures = list(dict(column.failures).items())[:_KEPT_RECORDS]
+    fewest = min((replies for replies, _ in column.passes), default=1)
+    pass_at = {}
+    for k in reported_ks(fewest) if with_passes else []:
+        pass_at[f"pass@{k}"] = statistics.fmean(pass_at_k(*pair, k) for pair in column.passes)
+    return RewardScore(
+        mean=mean,
+        standard_error=error,
+        pass_at=pass_at,
+        prompts=len(column.means),
+        replies=column.replies,
+        not_applicable=column.not_applicable,
+        failed=len(column.failures),
+        failures=[RewardFailure(record=origin, reason=why) for origin, why in failures],
+        metrics={name: statistics.fmean(values) for name, values in column.metrics.items()},
+    )
+
+
+def reported_ks(replies: int) -> list[int]:
+    """The k of pass@k for this many replies to a prompt: the powers of two, and all replies."""
+    if replies < 2:
+        return []
+    return sorted({2**power for power in range(replies.bit_length())} | {replies})
+
+
+def mean_with_error(score: RewardScore | RewardDifference, sign: str = "") -> str:
+    if score["mean"] is None:
+        return "does not apply"
+    error = score["standard_error"]
+    return f"{score['mean']:{sign}.4f}" + ("" if error is None else f" ± {error:.4f}")
+
+
+def describe_rewards(scores: Mapping[str, RewardScore]) -> list[str]:
+    """One line for each reward."""
+    lines = []
+    for name, score in scores.items():
+        parts = [f"{name} {mean_with_error(score)}"]
+        others = score["pass_at"] | score["metrics"]
+        parts += [f"{key} {value:.4f}" for key, value in others.items()]
+        if score["replies"]:
+            parts.append(f"over {score['replies']} replies to {score['prompts']} prompts")
+        line = ", ".join(parts)
+        if score["replies"] and score["not_applicable"]:
+            line += f"; it does not apply to {score['not_applicable']} more"
+        if score["failed"]:
+            line += f"; it failed for {score['failed']} more"
+        lines.append(line)
+    return lines

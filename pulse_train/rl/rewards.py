@@ -1,0 +1,325 @@
+"""Scores replies with the rewards that the user has named.
+
+A reward function has TRL's signature. It gets many replies in one call, by keyword: `prompts`,
+`completions`, `completion_ids`, a list for each other field of the records, and TRL's helpers. We
+add `gold_completions`, the gold replies in the shape of `completions`.
+
+If a call fails, it is repeated for each prompt, and then for each reply of a prompt that fails
+again. So a failure costs only the replies that cause it, and a function that compares the replies
+to a prompt still sees them together wherever that works.
+"""
+
+import functools
+import importlib.util
+import math
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
+
+from pulse_train.config.rewards import RewardOptions
+from pulse_train.data.prompts.prompt import Prompt
+from pulse_train.data.prompts.reply import GeneratedReply
+from pulse_train.errors import TrainingError, UserError, did_you_mean
+from pulse_train.results import LOSS
+from pulse_train.rl.builtin_rewards import BUILTIN_REWARDS, Gold, expected_calls
+from pulse_train.rl.reward_process import RewardProcess
+from pulse_train.rl.reward_worker import CallResult
+
+RewardFunction = Callable[..., Any]
+#: A prompt and its replies.
+Group = tuple[Prompt, Sequence[GeneratedReply]]
+
+#: The name of the rewards' weighted sum, as in TRL.
+TOTAL = "reward"
+#: A call takes whole groups, until it has this many replies.
+REPLIES_IN_A_CALL = 64
+#: A reward that has hung or crashed on this many prompts, and never worked, is given up.
+_HOPELESS_PROMPTS = 5
+#: Fields of a record that TRL does not pass on as columns.
+_NOT_COLUMNS = {"prompt", "completion", "completion_ids"}
+_ALWAYS_GIVEN = {
+    *("prompts", "completions", "completion_ids", "gold_completions"),
+    *("trainer_state", "log_extra", "log_metric"),
+}
+_GOLD_NEEDED = {
+    "exact_match": "any text. For tool calls, use tool_call_match",
+    "json_match": "JSON. For other text, use exact_match",
+    "tool_call_match": "a tool call. For calls that are written as text, use json_match",
+    "math": "a number or a formula that math-verify can read",
+}
+
+
+class RewardError(TrainingError):
+    """A reward has failed for every reply, so there is no score."""
+
+
+@dataclass
+class ReplyReward:
+    """What the rewards gave for one reply."""
+
+    #: The weighted sum of the rewards that apply. None if none does, or if one has failed.
+    total: float | None = None
+    #: By the reward's name. None if it does not apply, or has failed.
+    values: dict[str, float | None] = field(default_factory=dict)
+    #: Why, for each reward that has failed.
+    failures: dict[str, str] = field(default_factory=dict)
+    #: What the functions passed to `log_extra` for this reply.
+    extra: dict[str, str] = field(default_factory=dict)
+    #: What they passed to `log_metric` in the call that scored this reply, by reward and name.
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: For each reward that scored this reply only in a smaller call: why the larger one failed.
+    retried: dict[str, str] = field(default_factory=dict)
+
+
+class _Row(NamedTuple):
+    prompt: Prompt
+    reply: GeneratedReply
+    result: ReplyReward
+
+
+class Rewards:
+    """The rewards of `options`, followed by `functions`. Close it to end their processes.
+
+    Raises `UserError` if one cannot be loaded.
+    """
+
+    def __init__(self, options: RewardOptions, functions: Sequence[RewardFunction] = ()) -> None:
+        self.names = reward_names(options, functions)
+        self._weights = dict(zip(self.names, _weights(options, len(self.names)), strict=True))
+        sources = [*map(_checked_source, options.reward), *map(_pickled, functions)]
+        self._builtin = set(options.reward) & BUILTIN_REWARDS.keys()
+        self._columns: set[str] = set()
+        #: For each reward that has never worked: the records on which it has hung or crashed.
+        self._stopped_on: dict[str, set[int]] = {name: set() for name in self.names}
+        self._processes: list[RewardProcess] = []
+        with ExitStack() as stack:
+            for name, source in zip(self.names, sources, strict=True):
+                self._processes.append(RewardProcess(name, source, options.reward_timeout))
+                stack.callback(self._processes[-1].close)
+            stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.close()
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Refuse records that lack the gold or the fields that the rewards need."""
+        self._columns |= _columns_of(prompts)
+        for process in self._processes if prompts else []:
+            if process.name in self._builtin:
+                _check_gold(process, prompts)
+                continue
+            for name in sorted(process.parameters.required - _ALWAYS_GIVEN - self._columns):
+                raise UserError(
+                    f"--reward {process.name} takes the argument {name}, and no record of "
+                    f"{prompts[0].file} has such a field."
+                    f"{did_you_mean(name, sorted(self._columns | _ALWAYS_GIVEN))} A reward gets "
+                    "prompts, completions, completion_ids, gold_completions, and a list for each "
+                    "other field."
+                )
+
+    def score(
+        self, groups: Sequence[Group], step: int = 0, total_steps: int = 0
+    ) -> list[list[ReplyReward]]:
+        """Score each reply of each group. The steps are for TRL's `trainer_state`."""
+        state = SimpleNamespace(global_step=step, max_steps=total_steps)
+        rows = [[_Row(prompt, r, ReplyReward()) for r in replies] for prompt, replies in groups]
+        for batch in _batches(rows):
+            for process in self._processes:
+                self._score_batch(process, batch, state)
+        for group in rows:
+            for row in group:
+                row.result.total = self._total(row.result)
+        return [[row.result for row in group] for group in rows]
+
+    def _score_batch(
+        self, process: RewardProcess, batch: list[list[_Row]], state: SimpleNamespace
+    ) -> None:
+        everything = [row for group in batch for row in group]
+        if len(batch) > 1 and self._try(process, everything, state):
+            return
+        failed = [group for group in batch if not self._try(process, group, state)]
+        for group in failed:
+            for row in group if len(group) > 1 else []:
+                self._try(process, [row], state)
+
+    def _try(self, process: RewardProcess, rows: list[_Row], state: SimpleNamespace) -> bool:
+        """Make one call, and write its outcome into the rows. Return whether it worked."""
+        name = process.name
+        if name in self._builtin:
+            replies = [row.reply.message for row in rows]
+            arguments = {"replies": replies, "golds": [gold_of(row.prompt) for row in rows]}
+        else:
+            arguments = self._trl_arguments(rows, state)
+        call = process.call(len(rows), arguments)
+        for place, row in enumerate(rows):
+            _note(row.result, name, call, place)
+        if call.failure is None:
+            self._stopped_on.pop(name, None)
+        elif call.stopped and name in self._stopped_on and rows[0].prompt is rows[-1].prompt:
+            self._stopped_on[name].add(rows[0].prompt.key)
+            if len(self._stopped_on[name]) >= _HOPELESS_PROMPTS:
+                raise RewardError(
+                    f"The reward {name} has failed for each of the first {_HOPELESS_PROMPTS} "
+                    f"prompts. For {rows[0].prompt.origin}, it {call.failure}."
+                )
+        return call.failure is None
+
+    def _trl_arguments(self, rows: list[_Row], state: SimpleNamespace) -> dict[str, Any]:
+        prompts = [row.prompt for row in rows]
+        # As in a `datasets.Dataset`, a record that lacks a field has None there.
+        columns = self._columns | _columns_of(prompts)
+        arguments: dict[str, Any] = {
+            column: [prompt.record.get(column) for prompt in prompts] for column in columns
+        }
+        arguments.setdefault("gold_completions", [_gold_completion(each) for each in prompts])
+        return arguments | {
+            "prompts": [prompt.prompt for prompt in prompts],
+            "completions": [row.prompt.completion(row.reply) for row in rows],
+            "completion_ids": [list(row.reply.ids) for row in rows],
+            "trainer_state": state,
+        }
+
+    def _total(self, result: ReplyReward) -> float | None:
+        terms = [self._weights[name] * v for name, v in result.values.items() if v is not None]
+        return sum(terms) if terms and not result.failures else None
+
+
+def gold_of(prompt: Prompt) -> Gold:
+    answer = prompt.record.get("answer")
+    # An empty cell of a table is no answer.
+    return Gold(None if answer == "" else answer, prompt.gold)
+
+
+def reward_names(options: RewardOptions, functions: Sequence[RewardFunction] = ()) -> list[str]:
+    """The name under which each reward is reported. A repeated name gets a number."""
+    wanted = [source.rpartition(":")[2] for source in options.reward]
+    for function in functions:
+        while isinstance(function, functools.partial):
+            function = function.func
+        wanted.append(getattr(function, "__name__", type(function).__name__).strip("<>"))
+    # The built-ins keep their names, and so do the loss and the weighted sum.
+    taken = {LOSS, *(BUILTIN_REWARDS.keys() & options.reward)}
+    if len(wanted) > 1 or options.reward_weights:
+        taken.add(TOTAL)
+    names: list[str] = []
+    for place, name in enumerate(wanted):
+        is_builtin = options.reward[place : place + 1] == [name]
+        if is_builtin and name in names:
+            raise UserError(f"--reward {name} is given twice. To weigh it, use --reward-weights.")
+        unique, number = name, 2
+        while unique in taken and not is_builtin:
+            unique, number = f"{name}_{number}", number + 1
+        taken.add(unique)
+        names.append(unique)
+    return names
+
+
+def _weights(options: RewardOptions, count: int) -> list[float]:
+    if options.reward_weights and len(options.reward_weights) != count:
+        raise UserError(
+            f"--reward-weights needs one number for each reward: {count}, and not "
+            f"{len(options.reward_weights)}."
+        )
+    return options.reward_weights or [1.0] * count
+
+
+def _checked_source(source: str) -> str:
+    if source == "math" and importlib.util.find_spec("math_verify") is None:
+        raise UserError("--reward math needs math-verify: pip install 'pulse-train[math]'")
+    if source in BUILTIN_REWARDS:
+        return source
+    place, _, name = source.rpartition(":")
+    if source.endswith(".py"):
+        raise UserError(f"--reward {source}: name the function too, as in {source}:my_reward.")
+    if not place or not name.isidentifier():
+        raise UserError(
+            f"--reward takes {', '.join(BUILTIN_REWARDS)} or FILE.py:FUNCTION, not {source!r}."
+            f"{did_you_mean(source, BUILTIN_REWARDS)}"
+        )
+    is_module = all(part.isidentifier() for part in place.split(".")) and not place.endswith(".py")
+    if not is_module and not (place.endswith(".py") and Path(place).expanduser().is_file()):
+        raise UserError(f"--reward {source}: there is no Python file {place}.")
+    return source
+
+
+def _pickled(function: RewardFunction) -> bytes:
+    import dill
+
+    try:
+        # Unlike pickle, dill takes a lambda, and a function that a script or a notebook defines.
+        return dill.dumps(function, recurse=True)
+    except (pickle.PicklingError, TypeError) as error:
+        raise UserError(
+            f"A reward function runs in a process of its own, and cannot be sent there: {error}. "
+            'Put it into a file, and give the config reward="FILE.py:FUNCTION".'
+        ) from None
+
+
+def _check_gold(process: RewardProcess, prompts: Sequence[Prompt]) -> None:
+    name, golds = process.name, [gold_of(prompt) for prompt in prompts]
+    lacking = [prompt for prompt, gold in zip(prompts, golds, strict=True) if gold.missing]
+    if lacking:
+        raise UserError(
+            f"{lacking[0].origin}: --reward {name} needs a gold reply or an `answer` field, and "
+            f"this record has neither ({len(lacking)} of {len(prompts)} records are so)."
+        )
+    if name == "tool_call_match":
+        usable = any(expected_calls(gold) for gold in golds)
+    else:
+        # A reward gives None for a gold that it cannot use, whatever the reply.
+        calls = (process.call(1, {"replies": [{}], "golds": [gold]}) for gold in golds)
+        usable = any(call.values != [None] for call in calls)
+    if not usable:
+        raise UserError(
+            f"--reward {name} applies to no record of {prompts[0].file}: no gold reply or "
+            f"`answer` field holds {_GOLD_NEEDED[name]}."
+        )
+
+
+def _columns_of(prompts: Iterable[Prompt]) -> set[str]:
+    return {str(column) for prompt in prompts for column in prompt.record} - _NOT_COLUMNS
+
+
+def _gold_completion(prompt: Prompt) -> Any:
+    if prompt.gold is None:
+        return None
+    return prompt.gold["content"] if isinstance(prompt.prompt, str) else [prompt.gold]
+
+
+def _batches(groups: list[list[_Row]]) -> Iterator[list[list[_Row]]]:
+    batch: list[list[_Row]] = []
+    for group in filter(None, groups):
+        batch.append(group)
+        if sum(map(len, batch)) >= REPLIES_IN_A_CALL:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _note(result: ReplyReward, name: str, call: CallResult, place: int) -> None:
+    """Write into `result` what `call` gave for the reply at `place`."""
+    earlier_failure = result.failures.pop(name, None)
+    value = call.failure or call.values[place]
+    if isinstance(value, str):
+        result.values[name], result.failures[name] = None, value
+        return
+    result.values[name] = value
+    if earlier_failure:
+        result.retried[name] = earlier_failure
+    for column, cells in call.extra.items():
+        if len(cells) == len(call.values):
+            result.extra[column] = cells[place]
+    means = {metric: sum(values) / len(values) for metric, values in call.metrics.items()}
+    result.metrics[name] = {metric: mean for metric, mean in means.items() if math.isfinite(mean)}
