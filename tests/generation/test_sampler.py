@@ -4,7 +4,6 @@ import gc
 from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -16,7 +15,6 @@ from transformers import (
 )
 
 from pulse_train.data.batching.micro_batcher import MicroBatcher
-from pulse_train.data.dataset.example import Example, Sample
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.generation import sampler as sampler_module
 from pulse_train.generation.cache import Cache, CacheCost, CacheSize
@@ -25,14 +23,9 @@ from pulse_train.generation.sampler import Sampler, SamplerLimits
 from pulse_train.model.inputs import ModelInputs
 from tests.model.test_transformer import load
 from tests.support.models import FAMILIES, SIZES, make_model, reference_model
+from tests.support.sampling import random_requests, reply_example
 
 ROOMY = SamplerLimits(replies=64, steps=4, prefill_tokens=2048)
-
-
-def random_requests(*lengths):
-    random = np.random.default_rng(0)
-    prompts = (random.integers(0, SIZES["vocab_size"], length).tolist() for length in lengths)
-    return [Request(ids, key) for key, ids in enumerate(prompts)]
 
 
 def sampled(model, requests, params, limits=ROOMY, **options):
@@ -47,9 +40,7 @@ def ids_of(results):
 
 @torch.no_grad()
 def training_log_probs(model, prompt, reply):
-    ids = np.array([*prompt, *reply])
-    example = Example((Sample(ids, np.arange(len(ids)) >= len(prompt)),))
-    (batch,) = MicroBatcher(256).arrange([example]).micro_batches
+    (batch,) = MicroBatcher(256).arrange([reply_example(prompt, reply)]).micro_batches
     return (-model(None, ModelInputs.of(batch, model.config.device, None, "")).result).tolist()
 
 
