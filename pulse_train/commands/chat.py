@@ -1,23 +1,16 @@
 """`pulse-train chat`: talk to a model or a run in the terminal.
 
-transformers generates the replies, from the merged weights. The prompts are written by the same
-template code as in training.
+The replies come from the model that training runs, and the prompts from the same template code.
+On several ranks, each layer is split among them, and rank 0 talks to the terminal.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from copy import deepcopy
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-from transformers.utils import logging
-
-from pulse_train.checkpoint.export import published_entries
-from pulse_train.checkpoint.portable import stop_ids_of
 from pulse_train.config.commands import ChatConfig
 from pulse_train.config.data import RecordOptions
 from pulse_train.config.runs import RunOptions
@@ -27,46 +20,64 @@ from pulse_train.data.readers.json_text import parse
 from pulse_train.data.templates.choice import choose_template
 from pulse_train.data.templates.dialogue import Dialogue, reply_text
 from pulse_train.data.tokenization.tokenizer import Tokenizer
-from pulse_train.distributed.device import claim_device, has_bf16
+from pulse_train.distributed.world import World, join_world
 from pulse_train.errors import UserError
-from pulse_train.launch.environment import ProcessInfo
+from pulse_train.generation.requests import Request, SamplingParams
+from pulse_train.launch.environment import process_info, starts_ranks
+from pulse_train.launch.spawn import run_command
 from pulse_train.limits import read_bytes
-from pulse_train.printing import show, visible
+from pulse_train.printing import visible
 from pulse_train.run.newest_state import newest_model
-from pulse_train.weights.model_source import ModelSource
+from pulse_train.trainer.inference import InferenceModel
+from pulse_train.trainer.prompt_sampler import end_tokens
+from pulse_train.trainer.rank_trainer import RankTrainer
 
 
 def chat(config: ChatConfig) -> None:
-    options = RecordOptions(template="chat", chat_template_kwargs=config.chat_template_kwargs)
     tools = _read_tools(config.tools) if config.tools else None
-    with newest_model(RunOptions(model=config.model, revision=config.revision)) as source:
-        if not source.tokenizer.pretrained.chat_template:
-            raise UserError(
-                f"{config.model} has no chat template. Give a model trained on dialogues."
-            )
-        template = choose_template(options, source.tokenizer, lambda: False)
-        model = _load(source)
-    torch.manual_seed(config.seed)
-    dialogue = opening = Dialogue(template, config.instruction, tools)
+    if config.nproc and starts_ranks(config.nproc):
+        run_command("chat", config, config.nproc)
+        return
+    options = RunOptions(
+        model=config.model,
+        revision=config.revision,
+        tensor_model_parallel_size=process_info().world,
+    )
+    with join_world(options) as world:
+        with newest_model(options, world) as source:
+            if not source.tokenizer.pretrained.chat_template:
+                raise UserError(
+                    f"{config.model} has no chat template. Give a model trained on dialogues."
+                )
+            arguments = config.chat_template_kwargs
+            as_trained = RecordOptions(template="chat", chat_template_kwargs=arguments)
+            template = choose_template(as_trained, source.tokenizer, lambda: False)
+            trainer = InferenceModel(options, source, world).load()
+        speaker = _Speaker(trainer, end_tokens(template, source), config)
+        _converse(Dialogue(template, config.instruction, tools), speaker, config, world)
+
+
+def _converse(opening: Dialogue, speaker: "_Speaker", config: ChatConfig, world: World) -> None:
+    dialogue, has_tools = opening, bool(opening.tools)
     results: list[str] = []
-    for line in [config.prompt] if config.prompt else _lines(bool(tools)):
+    for line in [config.prompt] if config.prompt else _shared(_lines(has_tools), world):
         command, _, result = line.partition(" ")
-        if tools and command == "/tool+":
+        if has_tools and command == "/tool+":
             results.append(result)
             continue
         try:
             if line == "/reset":
                 dialogue = opening
             elif line == "/help" and not config.prompt:
-                show(_commands(bool(tools)), file=sys.stderr)
-            elif tools and command == "/tool":
-                dialogue = _answer(dialogue.with_results([*results, result]), model, source, config)
+                world.print(_commands(has_tools), file=sys.stderr)
+            elif has_tools and command == "/tool":
+                dialogue = speaker.answer(dialogue.with_results([*results, result]))
             else:
-                dialogue = _answer(dialogue.with_question(line), model, source, config)
+                dialogue = speaker.answer(dialogue.with_question(line))
         except BadRecord as error:
             if config.prompt:
                 raise UserError(f"--prompt: {error}.") from None
-            show(f"That turn is left out: {error}. /reset starts again.", file=sys.stderr)
+            world.print(f"That turn is left out: {error}. /reset starts again.", file=sys.stderr)
         results = []
 
 
@@ -107,82 +118,72 @@ def _lines(has_tools: bool) -> Iterator[str]:
                 yield line
 
 
-def _load(source: ModelSource) -> Any:
-    """Build transformers' language model, without a vision encoder, from the merged weights."""
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    device, spec = claim_device(ProcessInfo()), source.spec
-    dtype = torch.bfloat16 if has_bf16(device) else torch.float32
-    state = {}
-    for entry in published_entries(spec, source.merged, lambda _: dtype):
-        if entry.name == spec.head_weight:
-            name = "lm_head.weight"
-        else:
-            name = f"model.{entry.name.removeprefix(spec.prefix)}"
-        state[name] = entry.whole()
-    config = deepcopy(spec.hf_config)
-    config.tie_word_embeddings = spec.tied
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    # transformers' usual product for experts fails unless each row is a multiple of 16 bytes.
-    ragged = spec.num_experts and (spec.expert_size % 8 or spec.hidden_size % 8)
-    experts = {"experts_implementation": "eager"} if ragged else {}
-    model = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype, **experts)
-    return model.to(device)
+def _shared(lines: Iterator[str], world: World) -> Iterator[str]:
+    """Give all ranks the `lines` that rank 0 reads."""
+    while True:
+        line = world.broadcast(next(lines, None) if world.rank == 0 else None)
+        if line is None:
+            return
+        yield line
 
 
 class _Printer:
-    """A streamer for `generate`. It prints each character as soon as all its bytes are there."""
+    """Prints a growing reply, each character as soon as all its bytes are there."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: list[int], specials: bool) -> None:
-        self._tokenizer, self._stops, self._specials = tokenizer, stops, specials
-        #: The reply, without the token that ends it.
-        self.ids: list[int] = []
-        self._printed = 0
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Sequence[int], specials: bool) -> None:
+        self._tokenizer, self._stop_ids, self._specials = tokenizer, stop_ids, specials
+        self._text, self._printed = "", 0
 
-    def put(self, ids: Tensor) -> None:
-        # The prompt comes first, and is the only one with two dimensions.
-        if ids.ndim == 1 and int(ids) not in self._stops:
-            self.ids.append(int(ids))
-            self._print(self._text().rstrip("\ufffd"))
+    def watch(self, ids: Sequence[int]) -> None:
+        """The sampler shows this the reply so far, every few tokens."""
+        before_end = [id for id in ids if id not in self._stop_ids]
+        self._text = reply_text(self._tokenizer, before_end, self._specials)
+        self._print(self._text.rstrip("\ufffd"))
 
     def end(self) -> None:
-        self._print(self._text())
+        self._print(self._text)
         print(flush=True)
-
-    def _text(self) -> str:
-        return reply_text(self._tokenizer, self.ids, self._specials)
 
     def _print(self, text: str) -> None:
         print(visible(text[self._printed :]), end="", flush=True)
         self._printed = max(self._printed, len(text))
 
 
-def _answer(dialogue: Dialogue, model: Any, source: ModelSource, config: ChatConfig) -> Dialogue:
-    """Print the model's turns, until it is the user's or a tool's turn. Raises `BadRecord`."""
-    tokenizer, left = source.tokenizer, config.max_new_tokens
-    stops = [*stop_ids_of(source.generation), *dialogue.template.stop_ids, tokenizer.eos_id]
-    sampling = {"temperature": config.temperature, "top_p": config.top_p, "top_k": 0}
-    while dialogue.awaits_reply and left > 0:
-        prompt = dialogue.prompt()
-        most = min(source.spec.max_length - len(prompt), left)
-        if most < 1:
-            raise BadRecord("too_long", "that is more than the model has positions for")
-        # A call may consist of special tokens.
-        printer = _Printer(tokenizer, stops, specials=bool(dialogue.tools))
-        inputs = torch.tensor([prompt], device=model.device)
-        output = model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=most,
-            eos_token_id=stops,
-            pad_token_id=stops[0],
-            streamer=printer,
-            do_sample=config.temperature > 0,
-            **(sampling if config.temperature else {}),
+class _Speaker:
+    """The model's side of the conversation."""
+
+    def __init__(self, trainer: RankTrainer, stop_ids: list[int], config: ChatConfig) -> None:
+        self._trainer = trainer
+        self._params = SamplingParams(
+            temperature=config.temperature,
+            top_p=config.top_p,
+            max_completion_length=config.max_new_tokens,
+            stop_ids=tuple(stop_ids),
+            seed=config.seed,
         )
-        dialogue = dialogue.with_reply(prompt, printer.ids)
-        left -= len(printer.ids) + 1
-        if int(output[0, -1]) not in stops:
-            print(f"(cut off after {most} tokens; see --max-new-tokens)", file=sys.stderr)
-            break
-    return dialogue
+        #: Each turn has a key of its own, so a question that is asked again gets new draws.
+        self._keys = count()
+
+    def answer(self, dialogue: Dialogue) -> Dialogue:
+        """Print the model's turns, until it is the user's or a tool's turn. Raises `BadRecord`."""
+        trainer, params = self._trainer, self._params
+        left, prints = params.max_completion_length, trainer.world.rank == 0
+        while dialogue.awaits_reply and left > 0:
+            prompt = dialogue.prompt()
+            if len(prompt) >= trainer.max_positions:
+                raise BadRecord("too_long", "that is more than the model has positions for")
+            # A call may consist of special tokens.
+            printer = _Printer(dialogue.template.tokenizer, params.stop_ids, bool(dialogue.tools))
+            request = Request(prompt, next(self._keys), left)
+            watch = printer.watch if prints else None
+            ((_, (reply,)),) = trainer.sample([request], params, find_end=watch)
+            if prints:
+                printer.end()
+            ended = reply.finish_reason == "stop"
+            dialogue = dialogue.with_reply(prompt, reply.ids[:-1] if ended else reply.ids)
+            left -= len(reply.ids)
+            if not ended:
+                notice = f"(cut off after {len(reply.ids)} tokens; see --max-new-tokens)"
+                trainer.world.print(notice, file=sys.stderr)
+                break
+        return dialogue

@@ -59,6 +59,7 @@ class ChatConfig(Options):
     temperature: float = option(0.0, "0 always takes the likeliest token", minimum=0)
     top_p: float = option(1.0, "sample from this much of the probability", above=0, maximum=1)
     seed: int = option(1234, "seeds the sampling", minimum=0)
+    nproc: int | None = option(None, "split each layer over this many local GPUs", minimum=1)
 
 
 @dataclass(kw_only=True)

@@ -4,14 +4,17 @@ import math
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
-from numbers import Real
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 from pulse_train.config.runs import TrainConfig
+from pulse_train.config.sampling import SamplingOptions
+from pulse_train.data.prompts.reply import GeneratedReply
 from pulse_train.data.readers.in_memory import json_lines
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.launch.environment import command_process, process_info, starts_ranks
@@ -116,6 +119,58 @@ class Trainer:
                 once for all records saves that exchange in every step.
         """
         return self._call("log_probs", json_lines("records", records), bool(reference))
+
+    def sample(
+        self,
+        prompts: Any,
+        *,
+        num_generations: int = 1,
+        max_completion_length: int = 256,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        stop: str | Sequence[str] = (),
+        stop_token_ids: Sequence[int] = (),
+        seed: int | None = None,
+    ) -> list[list[GeneratedReply]]:
+        """Sample from the current weights, and return the replies of each prompt.
+
+        This changes nothing about training, also in the middle of a step. A reply is cut off where
+        it would be too long to train on at `config.seq_length`.
+
+        Args:
+            prompts: Records as for `forward_backward`. A reply that a record ends with is cut off,
+                and it need not have one. A string stands for `{"prompt": string}`.
+            num_generations: Replies for each prompt.
+            max_completion_length: The most tokens in a reply.
+            temperature: 0 always takes the likeliest token.
+            top_k: Draw from this many of the likeliest tokens. 0 means all.
+            top_p: Draw from the likeliest tokens that hold this much probability.
+            min_p: Draw from tokens with at least this share of the likeliest one's probability.
+            stop: A reply ends before the first of these strings.
+            stop_token_ids: Tokens that end a reply, besides the model's own end tokens.
+            seed: By default `config.seed`. The draws depend on it, on `iteration` and on the
+                prompt. So the same call gives the same replies until the next `optim_step`.
+        """
+        options = SamplingOptions(
+            num_generations=num_generations,
+            max_completion_length=max_completion_length,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            stop=[stop] if isinstance(stop, str) else list(stop),
+            stop_token_ids=list(stop_token_ids),
+        )
+        if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
+            raise UserError(f"seed takes a whole number that is at least 0, not {seed!r:.60}.")
+        if isinstance(prompts, str):
+            raise UserError("prompts takes a list. For one prompt, write sample([prompt]).")
+        if isinstance(prompts, list | tuple):
+            prompts = [{"prompt": each} if isinstance(each, str) else each for each in prompts]
+        lines = json_lines("prompts", prompts)
+        return self._call("sample", lines, options, None if seed is None else int(seed))
 
     def save(self) -> Path:
         """Write a checkpoint into `config.save`, and return its folder.

@@ -19,9 +19,12 @@ from xxhash import xxh3_128_hexdigest
 
 from pulse_train.config.objective import WITH_REFERENCE
 from pulse_train.config.runs import TrainConfig
+from pulse_train.config.sampling import SamplingOptions
 from pulse_train.data.dataset.example import Example
 from pulse_train.data.dataset.given_records import GivenRecords, RecordTokenizer
 from pulse_train.data.dataset.preference_example import is_rejected
+from pulse_train.data.prompts.reading import PromptReader
+from pulse_train.data.prompts.reply import GeneratedReply
 from pulse_train.data.templates.adaptations import ADAPTATION_NOTES, without_adaptations
 from pulse_train.distributed.world import LostContact
 from pulse_train.errors import TrainingError, UserError
@@ -35,6 +38,7 @@ from pulse_train.replies import LossFunction
 from pulse_train.trainer.frozen_tokens import check_frozen_tokens
 from pulse_train.trainer.lifetime import free_memory, open_run, running_trainer
 from pulse_train.trainer.outputs import ForwardBackwardOutput, OptimStepOutput, SampleLogProbs
+from pulse_train.trainer.prompt_sampler import PromptSampler, longest_prompt
 from pulse_train.trainer.rank_trainer import ExampleBatch
 from pulse_train.trainer.reference_model import ReferenceModel
 from pulse_train.trainer.setup import set_up
@@ -188,6 +192,23 @@ class RecordTrainer:
                 result = SampleLogProbs(sample.ids, log_probs, sample.trained, is_rejected(sample))
                 by_record[sample.record].append(result)
         return by_record
+
+    def sample(
+        self, lines: list[str], options: SamplingOptions, seed: int | None
+    ) -> list[list[GeneratedReply]]:
+        data, source, template = (
+            self._config.data,
+            self._setup.model_source,
+            self._tokenizer.template,
+        )
+        with self._world.together():
+            longest = longest_prompt(source, data.seq_length)
+            prompts = PromptReader(data, template, longest, strict=True).read_lines(
+                "prompts", lines
+            )
+            seed = data.seed if seed is None else seed
+            sampler = PromptSampler(self._trainer, template, source, options, seed)
+        return list(sampler.sample(prompts, step=self._trainer.progress.iteration))
 
     def save(self) -> Path | None:
         if self._config.checkpoints.save is None:

@@ -16,6 +16,7 @@ from pulse_train.data.templates.choice import choose_template
 from pulse_train.data.templates.dialogue import Dialogue
 from tests.data.chat_styles import published, published_tokenizer
 from tests.data.helpers import TOOLS, says, text_of
+from tests.support.ranks import on_ranks
 
 
 def test_a_reply_is_printed_as_it_comes_and_in_whole_characters(taught, monkeypatch):
@@ -28,7 +29,19 @@ def test_a_reply_is_printed_as_it_comes_and_in_whole_characters(taught, monkeypa
     monkeypatch.setattr(sys, "stdout", Terminal())
     dispatch(["chat", "--model", str(taught.model), "--prompt", taught.question])
     wanted = f"{taught.answer}\n"
-    assert set(shown) - {""} == {wanted[: n + 1] for n in range(len(wanted))}
+    assert all(wanted.startswith(text) for text in shown)
+    assert shown[-1] == wanted
+    assert len(set(shown) - {""}) > 3
+
+
+def _chat_on_rank(model):
+    sys.stdin, sys.stdout = io.StringIO("how hot\n/reset\nhow hot\n"), io.StringIO()
+    dispatch(["chat", "--model", model])
+    return sys.stdout.getvalue()
+
+
+def test_a_model_that_is_split_over_two_ranks_answers_once(taught):
+    assert on_ranks(2, _chat_on_rank, str(taught.model)) == [f"{taught.answer}\n" * 2, ""]
 
 
 def test_the_model_calls_a_tool_and_gets_its_result(taught, tmp_path, monkeypatch, capsys):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from pulse_train import TrainConfig, UserError, train
 from pulse_train.cli import dispatch
-from pulse_train.model.layers.lm_head import LMHead
+from pulse_train.generation.decoder import Decoder
 from tests.data.helpers import chat
 from tests.support.dialogues import write_jsonl
 from tests.support.models import make_model, reference_model
@@ -118,15 +118,15 @@ def test_a_resumed_run_has_each_step_s_replies_once_even_if_a_signal_cut_them_sh
 ):
     settings = sampling | {"train_iters": 3, "eval_interval": 1, "save_interval": 1}
     wanted = (here(tmp_path / "whole", settings) / "samples.jsonl").read_text()
-    folder, likeliest, passes = tmp_path / "run", LMHead._likeliest, []
+    folder, drawn, passes = tmp_path / "run", Decoder.drawn, []
 
-    def signalling(head, logits):
+    def signalling(decoder, *arguments):
         if column(folder, "iteration") == [1]:
             passes.append(signal.raise_signal(signal.SIGTERM))
-        return likeliest(head, logits)
+        return drawn(decoder, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(LMHead, "_likeliest", signalling)
+        patch.setattr(Decoder, "drawn", signalling)
         here(folder, settings, micro_batch_size=8)
     assert len(passes) == 1
     assert json.loads((folder / "run.json").read_text())["iteration"] == 1
@@ -146,7 +146,7 @@ def test_a_resumed_run_has_each_step_s_replies_once_even_if_a_signal_cut_them_sh
         ('{"prompt": "a"}\n{"ask": "a"}\n', r"prompts:2: .*--field"),
         ('{"prompt": " "}', "prompts:1: the prompt is empty"),
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "prompts:1: .*no turn to reply"),
-        (f"a\n{LONG * 9}\n", r"prompts:2: the prompt has \d+ tokens, and --seq-length is 96"),
+        (f"a\n{LONG * 9}\n", r"prompts:2: the prompt has \d+ tokens, and --seq-length allows 96"),
         ("a\n" * 101, "more than 100 prompts"),
     ],
     ids=["absent", "empty", "broken", "unknown", "blank", "unasked", "long", "many"],

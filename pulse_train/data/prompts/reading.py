@@ -44,6 +44,7 @@ from pulse_train.data.prompts.messages import Message, assistant_message, messag
 from pulse_train.data.prompts.prompt import Prompt
 from pulse_train.data.readers.file_reader import FileReader
 from pulse_train.data.readers.files import DataFile
+from pulse_train.data.readers.in_memory import raw_value
 from pulse_train.data.readers.sources import DataSource
 from pulse_train.data.templates.already_rendered import refuse_rendered
 from pulse_train.data.templates.base import Template
@@ -146,6 +147,14 @@ class PromptReader:
                 prompt = self.make(value, file.name, line, f"{file.name}:{line}")
             if prompt is not None:
                 yield prompt
+
+    def read_lines(self, name: str, lines: Sequence[str]) -> list[Prompt]:
+        """The prompts of the argument `name`, which `in_memory.json_lines` has written."""
+        made = [
+            self.make(raw_value(line), name, index, f"{name}[{index}]")
+            for index, line in enumerate(lines)
+        ]
+        return [prompt for prompt in made if prompt is not None]
 
     def make(self, value: Any, file: str, line: int, origin: str) -> Prompt | None:
         """The prompt of a `RawRecord.value`, or None if it is set aside."""

@@ -1,0 +1,110 @@
+"""Samples replies to prompts, for `generate`, `Trainer.sample`, validation and `eval`.
+
+`RankTrainer.sample` works on token ids, and yields replies as they finish. This adds what needs
+text: the flags, the end tokens, stop strings and decoding. It also restores the prompts' order.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+
+from pulse_train.checkpoint.portable import stop_ids_of
+from pulse_train.config.sampling import SamplingOptions
+from pulse_train.data.prompts.decoding import ReplyDecoder
+from pulse_train.data.prompts.prompt import Prompt
+from pulse_train.data.prompts.reply import GeneratedReply
+from pulse_train.data.templates.base import Template
+from pulse_train.errors import UserError
+from pulse_train.generation.requests import Request, SamplingParams
+from pulse_train.trainer.rank_trainer import RankTrainer
+from pulse_train.weights.model_source import ModelSource
+
+
+def longest_prompt(source: ModelSource, seq_length: int) -> int:
+    """The most tokens in a prompt that leave room for a reply of one token."""
+    return min(seq_length, source.spec.max_length - 1)
+
+
+def check_token_ids(prompts: Sequence[Prompt], source: ModelSource) -> None:
+    """A tokenizer may have more tokens than the model has embeddings."""
+    for prompt in prompts:
+        highest = max(prompt.ids)
+        if highest >= source.spec.vocab_size:
+            raise UserError(f"{prompt.origin}: the model has no row for token {highest}.")
+
+
+def end_tokens(template: Template, source: ModelSource, more: Sequence[int] = ()) -> list[int]:
+    """The tokens that end a reply: the template's, the model's, and `--stop-token-ids`."""
+    size = template.tokenizer.size
+    for id in more:
+        if not 0 <= id < size:
+            raise UserError(f"--stop-token-ids takes ids from 0 to {size - 1}, not {id}.")
+    settings = {"eos_token_id": source.spec.hf_config.eos_token_id} | source.generation
+    return sorted({*template.stop_ids, *stop_ids_of(settings), template.tokenizer.eos_id, *more})
+
+
+class PromptSampler:
+    """All ranks make one, and call `sample` together."""
+
+    def __init__(
+        self,
+        trainer: RankTrainer,
+        template: Template,
+        source: ModelSource,
+        options: SamplingOptions,
+        seed: int,
+        scoring: bool = False,
+        seq_length: int | None = None,
+    ) -> None:
+        """With `scoring`, a single reply for each prompt is greedy unless `options` say otherwise.
+
+        A reply is cut off where it would be too long to train on at `seq_length`, which is the
+        trainer's by default.
+        """
+        self._trainer, self._source = trainer, source
+        self._options, self._seed = options, seed
+        self._temperature = options.temperature_for(scoring)
+        self._max_length = (seq_length or trainer.config.data.seq_length) + 1
+        stop_ids = end_tokens(template, source, options.stop_token_ids)
+        # A shell passes '\n' as two characters, where most people mean a line break.
+        unescaped = [stop.replace("\\n", "\n").replace("\\t", "\t") for stop in options.stop]
+        self._decoder = ReplyDecoder(template, stop_ids, sorted({*options.stop, *unescaped}))
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        step: int = 0,
+        interrupted: Callable[[], bool] | None = None,
+    ) -> Generator[list[GeneratedReply], None, None]:
+        """Yield the replies of each prompt in turn, on all ranks. `step` joins the draws' key.
+
+        If `interrupted` returns true on any rank, this ends early on all.
+        """
+        check_token_ids(prompts, self._source)
+        options, ends = self._options, self._decoder.ends_for(prompts)
+        params = SamplingParams(
+            num_generations=options.num_generations,
+            temperature=self._temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            min_p=options.min_p,
+            max_completion_length=options.max_completion_length,
+            stop_ids=ends.stop_ids,
+            seed=self._seed,
+        )
+        requests = [
+            Request(each.ids, each.key, self._max_length - len(each.ids)) for each in prompts
+        ]
+        finished = self._trainer.sample(
+            requests, params, step=step, find_end=ends.find_end, interrupted=interrupted
+        )
+        waiting, next_index = {}, 0
+        with closing(finished):
+            for index, completions in finished:
+                waiting[index] = completions
+                while next_index in waiting:
+                    prompt = prompts[next_index]
+                    yield [
+                        self._decoder.decode(prompt, each.ids, each.log_probs, each.finish_reason)
+                        for each in waiting.pop(next_index)
+                    ]
+                    next_index += 1
