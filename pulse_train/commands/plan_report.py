@@ -5,6 +5,8 @@
 - `flags`, `seq_length`: the flags for `train`, and the length that was planned for.
 - `memory`, `traffic`, `save_copy`: one rank's bytes by part, those that it sends in a step by axis,
   and those of its host copy for an async checkpoint.
+- `sampling`: the bytes of the key-value cache for a token and for a reply, the most that it may
+  take, and whether ZeRO 3 would gather the weights for each token.
 - `bubble`, `step_time_s`: the pipeline's idle share, and the seconds of a step.
 - `fewer_recomputed`: such an object for the least `--recompute-num-layers`, if that saves time.
 - `steps`, `run_time_s`, `waiting`: with data, the run's length, and the share of the time that
@@ -22,6 +24,7 @@ from pulse_train.model.config import DTYPES
 from pulse_train.planning.estimator.data_sample import whole_lengths
 from pulse_train.planning.estimator.job import Job
 from pulse_train.planning.estimator.ranking import GIB, host_room, need, room
+from pulse_train.planning.estimator.sampling import sampling_memory
 from pulse_train.planning.estimator.search import Estimate
 from pulse_train.planning.estimator.sizes import parameter_count
 
@@ -67,6 +70,7 @@ class PlanReport:
             "flags": self.flags(estimate),
             "memory": {part: round(size) for part, size in memory.items()},
             "traffic": {axis: round(size) for axis, size in sent.items()},
+            "sampling": sampling_memory(self.job, estimate, room(self.config))._asdict(),
             "bubble": estimate.bubble,
             "step_time_s": estimate.seconds,
             "seq_length": self.job.seq_length,
@@ -121,6 +125,7 @@ class PlanReport:
         yield self.flags(estimate)
         yield f"memory {memory.total / unit:.1f} = {' + '.join(parts)}{host}"
         yield f"bubble {estimate.bubble:.0%}; sent in a step: {', '.join(sent) or 'nothing'}"
+        yield self._sampling(estimate, unit)
         # The default speed is that of a GPU.
         if self.config.device == "cuda" or self.config.gpu_tflops != PlanConfig.gpu_tflops:
             times = f"time: {_duration(estimate.seconds)} a step"
@@ -134,6 +139,18 @@ class PlanReport:
                 f"--checkpoint-activations: memory {lighter.memory.total / unit:.1f}, "
                 f"{lighter.seconds / estimate.seconds:.2f} of the time"
             )
+
+    def _sampling(self, estimate: Estimate, unit: int) -> str:
+        memory = sampling_memory(self.job, estimate, room(self.config))
+        length = self.job.seq_length
+        each = length * memory.cache_per_token + memory.cache_per_reply
+        line = (
+            f"sampling: a cache of up to {memory.cache_limit / unit:.1f} holds "
+            f"{memory.cache_limit // each:,} sequences of {length} tokens"
+        )
+        if memory.gathers_for_each_token:
+            line += "; slow, since the weights are gathered for each token"
+        return line
 
     def _remarks(self, best: Estimate) -> Iterator[str]:
         config = self.config

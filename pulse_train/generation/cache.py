@@ -20,6 +20,11 @@ from pulse_train.kernels.segments import to_device
 from pulse_train.model.sequence_state import KeyValues, PackedSequences, RecurrentState
 from pulse_train.model.transformer import Transformer
 
+#: ZeRO 3's weights are gathered for a round if they take at most this share of the free memory.
+GATHERED_SHARE = 0.7
+#: The share of what is free then that the cache may take. Activations and logits need the rest.
+CACHE_SHARE = 0.7
+
 
 class CacheSize(NamedTuple):
     """The most replies in progress at a time, and the tokens of those and of their prompts."""

@@ -17,7 +17,7 @@ import torch
 from pulse_train.distributed.device import free_device_memory
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.errors import TrainingError, UserError
-from pulse_train.generation.cache import Cache, CacheCost, CacheSize
+from pulse_train.generation.cache import CACHE_SHARE, Cache, CacheCost, CacheSize
 from pulse_train.generation.decoder import Decoder, DecoderShape, prefill
 from pulse_train.generation.requests import Completion, FindEnd, Request, SamplingParams
 from pulse_train.generation.scheduler import Admitted, Prompt, Reply, Scheduler
@@ -26,9 +26,6 @@ from pulse_train.kernels.decoding.draws import Filters
 from pulse_train.model.transformer import Transformer
 
 Value = TypeVar("Value")
-
-#: The share of the free memory that a cache may take. Activations and logits need the rest.
-CACHE_SHARE = 0.7
 
 
 @dataclass(frozen=True)

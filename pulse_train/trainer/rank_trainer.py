@@ -29,6 +29,7 @@ from pulse_train.data.dataset.example import Example
 from pulse_train.distributed.device import free_device_memory, peak_flops
 from pulse_train.distributed.mesh import Mesh
 from pulse_train.errors import TrainingError
+from pulse_train.generation.cache import GATHERED_SHARE
 from pulse_train.generation.requests import Completion, FindEnd, Request, SamplingParams
 from pulse_train.generation.sampler import Sampler
 from pulse_train.launch.signals import StopReason
@@ -51,8 +52,6 @@ _SCORED_MICRO_BATCHES = 16
 #: Log-probabilities are measured in batches of this many micro-batches for each pipeline stage.
 #: A kill in the reference pass loses the work on one such batch.
 _MEASURED_MICRO_BATCHES = 4
-#: ZeRO 3's weights are gathered for sampling if they take at most this share of the free memory.
-_GATHERED_SHARE = 0.7
 
 
 class ExampleBatch(NamedTuple):
@@ -310,7 +309,7 @@ class RankTrainer:
         needed = self.engine.gathered_bytes
         if not needed:
             return True
-        fits = needed <= _GATHERED_SHARE * free_device_memory(self.world.device)
+        fits = needed <= GATHERED_SHARE * free_device_memory(self.world.device)
         if all(self.world.gather(fits)):
             return True
         if not self._told_of_slow_sampling:

@@ -54,9 +54,11 @@ LAYOUTS = {
 
 @contextmanager
 def started(settings):
-    with set_up(TrainConfig(**spelt_out(settings))) as setup:
-        with running_trainer(setup, open_run(setup), CrossEntropy()) as trainer:
-            yield trainer
+    with (
+        set_up(TrainConfig(**spelt_out(settings))) as setup,
+        running_trainer(setup, open_run(setup), CrossEntropy()) as trainer,
+    ):
+        yield trainer
 
 
 def replies_of(trainer):
@@ -119,13 +121,11 @@ def untrained_replies(runs):
 
 @pytest.fixture(scope="module")
 def settings_by_model(tmp_path_factory):
-    common = {"seq_length": 64, "train_iters": 2}
-    return {
-        name: common
-        | own
-        | {"model": str(make_model(tmp_path_factory.mktemp(name), kind, **sizes))}
-        for name, (kind, sizes, own) in MODELS.items()
-    }
+    settings = {}
+    for name, (variant, sizes, own) in MODELS.items():
+        folder = make_model(tmp_path_factory.mktemp(name), variant, **sizes)
+        settings[name] = {"model": str(folder), "seq_length": 64, "train_iters": 2} | own
+    return settings
 
 
 @pytest.fixture(scope="module")
@@ -183,7 +183,5 @@ def test_an_interruption_on_one_rank_ends_the_round_on_all(by_rank, layout):
 
 
 def test_weights_that_are_gathered_for_each_token_get_one_notice(by_rank):
-    counts = {
-        name: seen["notices"].count("for each sampled token") for name, seen in by_rank[0].items()
-    }
-    assert counts == dict.fromkeys(LAYOUTS, 0) | {"zero3-not-gathered": 1}
+    for layout, seen in by_rank[0].items():
+        assert seen["notices"].count("for each sampled token") == (layout == "zero3-not-gathered")

@@ -29,6 +29,31 @@ def test_each_zero_stage_divides_one_more_part(plan, stage, weights, gradients, 
     assert each == pytest.approx([weights, gradients, optimizer])
 
 
+@pytest.mark.parametrize(
+    ("layout", "parts"),
+    [
+        ("--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1", 1),
+        ("--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2", 4),
+    ],
+)
+@pytest.mark.parametrize("context", [1, 2])
+def test_the_cache_of_sampling_is_divided_like_the_heads_and_layers(plan, layout, parts, context):
+    flags = f"--gpus 8 --gpu-memory 80 --zero-stage 1 --context-parallel-size {context} {layout}"
+    best = plan(flags)[0]
+    # Llama 2 7B has keys and values of 4,096 numbers in each of 32 layers, in bf16.
+    assert best["sampling"]["cache_per_token"] == 2 * 4096 * 32 * 2 // parts // context
+    held = sum(best["memory"][part] for part in ("weights", "gradients", "optimizer"))
+    assert 0 < best["sampling"]["cache_limit"] < 80 * 2**30 - held
+
+
+@pytest.mark.parametrize(("memory", "slow"), [(80, False), (28, True)])
+def test_it_says_if_zero_3_has_no_room_to_gather_the_weights_for_sampling(printed, memory, slow):
+    layout = "--zero-stage 3 --tensor-model-parallel-size 1 --no-offload-optimizer"
+    text = printed(f"--gpus 8 --gpu-memory {memory} --top 1 {layout}")
+    assert "sampling: a cache of up to" in text
+    assert ("gathered for each token" in text) == slow
+
+
 def test_offloading_moves_the_optimizer_to_the_host(plan):
     (best,) = plan(f"--gpus 8 --gpu-memory 999 {ONE_COPY} --zero-stage 2 --offload-optimizer")
     assert best["memory"]["optimizer"] == 0
