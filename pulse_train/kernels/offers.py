@@ -41,6 +41,8 @@ def for_recurrent_layers(device: torch.device, dtype: torch.dtype) -> list[Offer
 
 def for_decoding(device: torch.device, dtype: torch.dtype) -> list[Offer]:
     """The kernels of a decode step."""
+    if gpu_capability(device):
+        return [triton_decoding()]
     return []
 
 
@@ -95,6 +97,15 @@ def triton_layers(dtype: torch.dtype, capability: tuple[int, int]) -> Offer:
             kernels.append(attention.attend)
             remark += ", with flash attention"
     return Offer("triton", remark, by_name(kernels))
+
+
+def triton_decoding() -> Offer:
+    from pulse_train.kernels.triton.decode_attention import decode_attend
+    from pulse_train.kernels.triton.decode_recurrent import decode_convolve, decode_delta_rule
+    from pulse_train.kernels.triton.draws import choose_tokens
+
+    kernels = by_name([decode_attend, decode_convolve, decode_delta_rule, choose_tokens])
+    return Offer("triton", "Triton's", kernels)
 
 
 def gpu_recurrent_layers(dtype: torch.dtype) -> list[Offer]:

@@ -18,11 +18,15 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from pulse_train.kernels.adapter import Adapter
+from pulse_train.kernels.decoding.draws import Filters
 from pulse_train.kernels.quantized import QuantizedLayout, QuantizedRows
 from pulse_train.kernels.triton import (
     attention,
     convolution,
+    decode_attention,
+    decode_recurrent,
     dequantize,
+    draws,
     elementwise,
     lora,
     norm,
@@ -99,6 +103,27 @@ def launch_all(shape, dtype):
             lora.lora_factor_gradients(states, outputs, narrow, narrow, adapter, *totals)
 
 
+def launch_decoding(dtype):
+    def new(*sizes, dtype=dtype):
+        return torch.empty(sizes, dtype=dtype, device="meta")
+
+    # Llama 3 8B with many rows and with few, gpt-oss with its sinks, and Gemma 4's widest heads.
+    cases = [(64, 32, 8, 128, None), (8, 32, 8, 128, None)]
+    if dtype == torch.bfloat16:
+        cases += [(8, 64, 8, 64, new(64).float()), (8, 16, 4, 256, None), (8, 8, 1, 512, None)]
+    for rows, heads, kv_heads, size, sinks in cases:
+        q, k, v = new(rows, heads + 2 * kv_heads, size).split([heads, kv_heads, kv_heads], 1)
+        cache, spans = new(kv_heads, TOKENS, size), new(rows, 4, dtype=torch.int32)
+        stored = (None, None) if size == 512 else (k, v)
+        decode_attention.decode_attend(q, *stored, cache, cache, spans, None, sinks, TOKENS)
+    slots, heads, gates = new(64, dtype=torch.int64), new(64, 32, 128), new(64, 32)
+    decode_recurrent.decode_convolve(new(64, 8192), new(8192, 4), new(65, 3, 8192), slots)
+    states = new(65, 32, 128, 128).float()
+    decode_recurrent.decode_delta_rule(heads, heads, heads, gates.float(), gates, states, slots)
+    for filters in (Filters(0.0), Filters(), Filters(0.7, 20, 0.9, 0.05)):
+        draws.choose_tokens(new(64, MEDIUM[-1]), slots, slots, filters)
+
+
 def report(kernel, capability):
     with TemporaryDirectory() as folder:
         source = Path(folder, "kernel.ptx")
@@ -136,6 +161,8 @@ def main(capability):
         launch_all(shape, torch.bfloat16)
     launch_all(MEDIUM, torch.float16)
     launch_all(MEDIUM, torch.float32)
+    launch_decoding(torch.bfloat16)
+    launch_decoding(torch.float32)
     for kernel in compiled.values():
         print(json.dumps(report(kernel, capability)))
 

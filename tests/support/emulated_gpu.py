@@ -27,6 +27,7 @@ def emulated_gpu():
             patch.setenv("PULSE_TRAIN_KERNELS", "compiled")
             offer = offers.triton_layers(torch.bfloat16, (9, 0))
             patch.setattr(offers, "for_layers", lambda *_: [offer])
+            patch.setattr(offers, "for_decoding", lambda *_: [offers.triton_decoding()])
             mend_interpreter(patch)
             yield
     finally:

@@ -29,6 +29,11 @@ class Filters(NamedTuple):
     min_p: float = 0.0
 
     @property
+    def scale(self) -> float:
+        """The factor on the logits. It stays finite in fp32 at any temperature."""
+        return min(1 / self.temperature, 1e30) if self.temperature else 1.0
+
+    @property
     def log_min_p(self) -> float:
         return math.log(self.min_p) if self.min_p else -math.inf
 
@@ -37,7 +42,7 @@ def choose_tokens(
     logits: Tensor, keys: Tensor, positions: Tensor, filters: Filters
 ) -> tuple[Tensor, Tensor]:
     logits = logits.float()
-    scaled = (logits - logits.amax(1, keepdim=True)) / (filters.temperature or 1.0)
+    scaled = (logits - logits.amax(1, keepdim=True)) * filters.scale
     if filters.temperature:
         scores = scaled + gumbel_noise(keys, positions, logits.shape[1])
         tokens = scores.masked_fill_(_filtered_out(logits, scaled, filters), -torch.inf).argmax(1)
