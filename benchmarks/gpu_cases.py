@@ -15,6 +15,8 @@ STEP_SCALE = 8
 MFU_TARGET, LORA_TARGET = 0.5, 15_000
 #: Ratios to TRL with Liger.
 PEER_TARGETS = {"short": 1.3, "agent": 8.0}
+#: The share of the speed that the memory's bandwidth allows.
+SAMPLING_TARGET = 0.6
 
 _KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -51,9 +53,13 @@ class Case:
 
     @property
     def config(self) -> dict[str, Any]:
-        """The model's config.json."""
-        fixed = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0}
-        return dict(zip(_KEYS, SHAPES[self.shape], strict=True)) | fixed
+        return config_of(self.shape)
+
+
+def config_of(shape: str) -> dict[str, Any]:
+    """The model's config.json."""
+    fixed = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0}
+    return dict(zip(_KEYS, SHAPES[shape], strict=True)) | fixed
 
 
 def cases(gpu_bytes: int | None) -> list[Case]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpu_cases import LORA_TARGET, MFU_TARGET, PEER_TARGETS, Case
+from gpu_cases import LORA_TARGET, MFU_TARGET, PEER_TARGETS, SAMPLING_TARGET, Case
 
 _VERSIONS = ("Python", "torch", "triton", "transformers", "deepspeed", "trl", "liger-kernel")
 _TOP_KERNELS = 15
@@ -113,6 +113,9 @@ class Report:
                 title = f"`{case.name}` ({case.origin}), times TRL with Liger"
                 ratio = peer / ours["seconds"] if peer and "seconds" in ours else None
                 yield title, ratio, PEER_TARGETS[case.name], ".2f"
+        if self.cases:
+            title = "sampling 64 replies at once, share of the bandwidth's limit"
+            yield title, self._result("sample").get("share_of_limit"), SAMPLING_TARGET, ".1%"
 
     def _agrees(self, name: str, run: dict[str, Any]) -> bool:
         """Whether a run of the peer has our first loss, if we have one."""
@@ -138,6 +141,7 @@ class Report:
                 yield f"A step: {len(case.records)} samples, {case.tokens:,} tokens; {case.origin}."
                 yield from self._speed(case)
                 yield from self._profile(self._result(case.name))
+        yield from self._sampling(self._result("sample"))
         for name, each in self._outcomes.items():
             if each.failure:
                 yield f"## Failed: {name}\n\n{each.failure}. Its output ends:"
@@ -173,6 +177,18 @@ class Report:
                 f"{shown(planned, '.0%', ours['memory'])} of the peak."
             )
 
+    def _sampling(self, ours: dict[str, Any]) -> Iterator[str]:
+        if "seconds" not in ours:
+            return
+        yield f"## sample: {ours['shape']}"
+        yield (
+            f"{ours['workload']}: {ours['seconds']:.2f} s with the prompts and the graph's "
+            f"capture, or {ours['tokens'] / ours['seconds']:,.0f} new tokens/s. The steps must "
+            f"read {ours['bytes'] / 1e9:,.1f} GB, and the memory's bandwidth is "
+            f"{shown(ours.get('bandwidth'), ',.0f', 1e9)} GB/s."
+        )
+        yield from self._profile(ours)
+
     def _profile(self, ours: dict[str, Any]) -> Iterator[str]:
         if (waits := ours.get("synchronisations")) is not None:
             places = "".join(f"\n- {count} at `{place}`" for place, count in waits.items())
@@ -180,9 +196,9 @@ class Report:
             yield f"Host synchronisations in a step, with that for its loss: {total}{places}"
         if kernels := ours.get("kernels"):
             busy, launches = sum(k[2] for k in kernels), sum(k[1] for k in kernels)
-            yield f"One profiled step has {launches:,} launches, which take {busy / 1e3:,.1f} ms."
+            yield f"One profiled step has {launches:,.0f} launches, taking {busy / 1e3:,.1f} ms."
             rows = [
-                (f"`{name[:90]}`", calls, f"{spent / 1e3:.1f}", f"{spent / (busy or 1):.1%}")
+                (f"`{name[:90]}`", round(calls), f"{spent / 1e3:.2f}", f"{spent / (busy or 1):.1%}")
                 for name, calls, spent in kernels[:_TOP_KERNELS]
             ]
             yield table(("kernel", "calls", "ms", "share"), rows)

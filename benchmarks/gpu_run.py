@@ -23,7 +23,7 @@ from gpu_report import Outcome, Report
 
 ROOT = Path(__file__).resolve().parents[1]
 #: The parts' shares of the time. What one leaves goes to those after it, most of all to the tests.
-SHARES = {"install": 30, "machine": 30, "full": 75, "lora": 75, "tests": 100}
+SHARES = {"install": 30, "machine": 30, "full": 75, "lora": 75, "sample": 50, "tests": 100}
 SHARES |= {name + side: 45 for name in PEER_TARGETS for side in ("", "-TRL")}
 DESCRIBE_MACHINE = """
 import json, platform, torch
@@ -77,6 +77,13 @@ class Runner:
             outcome.result = json.loads((folder / "result.json").read_text())
         return outcome
 
+    def measure_sampling(self) -> Outcome:
+        file = self._scratch / "sample.json"
+        outcome = self.run("sample", "benchmarks/gpu_sampling.py", file)
+        if file.exists():
+            outcome.result = json.loads(file.read_text())
+        return outcome
+
 
 def wheels_to_install() -> list[Path]:
     def canonical(name: str) -> str:
@@ -127,6 +134,7 @@ def run_parts(runner: Runner, report: Report, site: Path, dry_run: bool) -> None
         report.add(runner.measure(case.name, "pulse-train", case))
         if case.name in PEER_TARGETS:
             report.add(runner.measure(f"{case.name}-TRL", "TRL", case, **interpreter))
+    report.add(runner.measure_sampling())
     workers = ["-n", "0"] if dry_run else ["-n", "4", "--dist", "load"]
     report.add(
         runner.run("tests", "-m", "pytest", "-m", "gpu", "-v", "--tb=short", *workers, "tests/gpu")

@@ -158,13 +158,18 @@ def measure_steps(
 
     with profile(activities=[ProfilerActivity.CUDA if GPU else ProfilerActivity.CPU]) as profiler:
         yield
+    result.add(kernels=kernel_times(profiler))
+    yield
+
+
+def kernel_times(profiler: profile) -> list[tuple[str, int, float]]:
+    """Each kernel's name, calls and microseconds, with the slowest first."""
     kernels = [
         (each.key, each.count, each.self_device_time_total if GPU else each.self_cpu_time_total)
         for each in profiler.key_averages()
         if each.device_type == (DeviceType.CUDA if GPU else DeviceType.CPU)
     ]
-    result.add(kernels=sorted(kernels, key=lambda kernel: -kernel[2]))
-    yield
+    return sorted(kernels, key=lambda kernel: -kernel[2])
 
 
 def planned_memory(config: TrainConfig) -> int:

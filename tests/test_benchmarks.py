@@ -32,5 +32,11 @@ def test_our_side_of_the_gpu_benchmark_in_miniature(tmp_path, monkeypatch):
     assert result["planned_memory"] and result["kernels"]
 
 
+def test_the_gpu_benchmarks_sampling_in_miniature(tmp_path):
+    run("gpu_sampling.py", tmp_path / "result.json")
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert result["tokens"] == 64 * 8 and result["kernels"] and not result["replaced"]
+
+
 def test_a_step_of_llama_3_8b_never_waits_for_its_gpu():
     assert "no wait before the update: met" in run("step_counts.py", "full")

@@ -126,9 +126,8 @@ class Decoder:
         )
         logits, drawn = stages.forward(inputs), None
         if logits is not None:
-            drawn = choose_tokens(
-                stages.whole_vocabulary(logits), keys[own], lengths, self._filters
-            )
+            logits, dtype = stages.whole_vocabulary(logits), stages.model.config.dtype
+            drawn = choose_tokens(logits, keys[own], lengths, self._filters, dtype)
         new_tokens, log_probs = stages.share(drawn, rows)
 
         self._tokens[:, :rows].index_copy_(0, self._steps_done, new_tokens[None])

@@ -19,9 +19,11 @@ from pulse_train.distributed.mesh import Mesh
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.generation.cache import CACHE_SHARE, Cache, CacheCost, CacheSize
 from pulse_train.generation.decoder import Decoder, DecoderShape, prefill
+from pulse_train.generation.graphs import DecodeGraphs, graph_rows, warn_once
 from pulse_train.generation.requests import Completion, FindEnd, Request, SamplingParams
 from pulse_train.generation.scheduler import Admitted, Prompt, Reply, Scheduler
 from pulse_train.generation.stages import Stages, ThroughEngine
+from pulse_train.kernels.choice import choose_decoding
 from pulse_train.kernels.decoding.draws import Filters
 from pulse_train.model.transformer import Transformer
 
@@ -40,11 +42,13 @@ class SamplerLimits:
     prefill_tokens: int
     #: The most bytes of cache. None means `CACHE_SHARE` of the free memory.
     cache_bytes: int | None = None
+    #: Whether to replay the decode step from CUDA graphs, on the layouts that allow it.
+    graphs: bool = False
 
     @classmethod
     def of(cls, device_type: str) -> "SamplerLimits":
         if device_type == "cuda":
-            return cls(replies=256, steps=16, prefill_tokens=8192)
+            return cls(replies=256, steps=16, prefill_tokens=8192, graphs=True)
         return cls(replies=64, steps=4, prefill_tokens=2048)
 
     def cache_size(self, prompts: Sequence[Prompt], streams: int, cost: CacheCost) -> CacheSize:
@@ -82,6 +86,7 @@ class Sampler:
         self.streams = mesh.layout.streams if mesh else 1
         #: Whether the streams exchange something in each forward pass, and so need equally many.
         self.lockstep = through_engine is not None or model.config.ep.size > 1
+        self.graphs = self.limits.graphs and not self.lockstep and self.stages.capturable
 
     def sample(
         self,
@@ -103,6 +108,7 @@ class Sampler:
         was_training = self.model.training
         self.model.eval()
         try:
+            self._warn_of_slower_kernels()
             current = _Round(self, requests, params, step, find_end)
             while current.admit():
                 ended = current.decode()
@@ -117,6 +123,11 @@ class Sampler:
     def gather(self, value: Value) -> list[Value]:
         """Every rank's `value`."""
         return self.mesh.world.gather(value) if self.mesh else [value]
+
+    def _warn_of_slower_kernels(self) -> None:
+        config = self.model.config
+        for sentence in choose_decoding(config.device, config.dtype).replaced:
+            warn_once(sentence)
 
     def _check(self, requests: Sequence[Request]) -> None:
         spec = self.model.config.spec
@@ -171,6 +182,9 @@ class _Round:
         shape = DecoderShape(self._padded(size.replies), sampler.limits.steps, longest)
         filters = Filters(params.temperature, params.top_k, params.top_p, params.min_p)
         self._decoder = Decoder(sampler.stages, self._cache, shape, filters)
+        self._decode_step: Callable[[int], None] = self._decoder.step
+        if sampler.graphs:
+            self._decode_step = DecodeGraphs(self._decoder.step, self._cache.device)
 
     @torch.no_grad()
     def admit(self) -> bool:
@@ -198,7 +212,7 @@ class _Round:
             steps = min(steps, max(needed, default=0))
         self._decoder.load(replies, [self._key(reply) for reply in replies])
         for _ in range(steps):
-            self._decoder.step(self._padded(len(replies)))
+            self._decode_step(self._padded(len(replies)))
 
         ended = []
         for reply, ids, log_probs in zip(
@@ -284,6 +298,8 @@ class _Round:
         return passes
 
     def _padded(self, replies: int) -> int:
+        if self._sampler.graphs:
+            replies = graph_rows(replies)
         multiple = self._sampler.stages.multiple_of
         return max(math.ceil(replies / multiple), 1) * multiple
 

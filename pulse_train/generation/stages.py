@@ -29,6 +29,13 @@ class Stages:
         #: The number of rows in a forward pass must be a multiple of this.
         self.multiple_of = self._cp.size * (self._tp.size if self._tp.sequence else 1)
 
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold the stream's exchanges. Pipeline stages' need the host."""
+        if not (self.model.first and self.model.last) or self._cp.size > 1:
+            return False
+        return self._tp.size == 1 or dist.get_backend() != "gloo"
+
     def forward(self, inputs: ModelInputs) -> Tensor | None:
         """Run this stage. The last one returns logits for its part of the vocabulary."""
         model = self.model

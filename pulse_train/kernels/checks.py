@@ -189,7 +189,7 @@ def _decode_delta_rule(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
 
 
 def _draws(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
-    logits, results = new(4, 5003), []
+    logits, results = new.fp32(4, 5003), []
     keys, positions = new.integers(0, -5, 7 << 40, 7 << 40), new.integers(0, 1, 2, 3)
     for filters in (Filters(0.0), Filters(0.7), Filters(1.3, 900, 0.5, 0.01)):
         tokens, log_probs = kernels.choose_tokens(logits, keys, positions, filters)

@@ -68,13 +68,14 @@ def decode_delta_rule(
 
 
 def choose_tokens(
-    logits: Tensor, keys: Tensor, positions: Tensor, filters: Filters
+    logits: Tensor, keys: Tensor, positions: Tensor, filters: Filters, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Draw a token `[R]` from each row of `logits [R, V]`, and give its fp32 log-probability.
 
     The int64 `keys [R]` and the `positions [R]` name the draws. A log-probability is that at the
-    temperature (1 if it is 0), before the other filters.
+    temperature (1 if it is 0), before the other filters. `dtype` is the model's, whose kernels
+    are used. The logits have that, or are fp32.
     """
     assert keys.shape == positions.shape == logits.shape[:1] and keys.dtype == torch.int64
-    kernels = choose_decoding(logits.device, logits.dtype)
+    kernels = choose_decoding(logits.device, dtype)
     return kernels.choose_tokens(logits, keys, positions, filters)

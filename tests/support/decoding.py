@@ -109,7 +109,7 @@ def check_draws(device, filters, rows):
     logits[:, 7:4200:3] = -torch.inf
     keys = torch.randint(-(2**63), 2**63 - 1, (rows,), generator=torch.Generator().manual_seed(1))
     keys, positions = keys.to(device), torch.arange(rows, device=device)
-    tokens, log_probs = decode.choose_tokens(logits, keys, positions, filters)
+    tokens, log_probs = decode.choose_tokens(logits, keys, positions, filters, torch.float32)
     scores = logits
     if filters.temperature:
         noise = draws.gumbel_noise(keys, positions, 5003)
@@ -125,6 +125,6 @@ def check_draws_from_broken_logits(device):
     logits[0], logits[1, 5], logits[2, 9], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
     keys = torch.arange(4, device=device)
     for filters in FILTERS:
-        tokens, log_probs = decode.choose_tokens(logits, keys, keys, filters)
+        tokens, log_probs = decode.choose_tokens(logits, keys, keys, filters, torch.float32)
         assert 0 <= tokens.min() <= tokens.max() < 100
         assert not log_probs.isfinite().any()

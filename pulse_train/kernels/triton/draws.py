@@ -33,6 +33,8 @@ def choose_tokens(
         TOP_P=bool(filters.temperature) and filters.top_p < 1,
         COLUMNS=min(triton.next_power_of_2(width), _VALUES),
         num_warps=16,
+        # Left to itself, the assembler takes half as many and spills.
+        maxnreg=128,
     )
     return tokens, log_probs
 
