@@ -8,6 +8,8 @@ A prompt is cached without its last token. Each reply's first decode step comput
 logits need to be kept for a reply that starts later.
 """
 
+import math
+import mmap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -74,7 +76,7 @@ class Cache:
         self.states: dict[str, Tensor] = {}
 
         def zeros(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=self.device)
+            return _zeros(shape, dtype, self.device)
 
         for cached in model.cache_needs():
             if isinstance(cached, RecurrentState):
@@ -97,6 +99,17 @@ class Cache:
             sources, targets = to_device(torch.tensor(copies), self.device).unbind(1)
             for pool in (*self.tails.values(), *self.states.values()):
                 pool.index_copy_(0, targets, pool.index_select(0, sources))
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, only the pages that get written take memory, and all return to the system.
+
+    Most replies end long before their limit. And in training, malloc keeps all that is freed.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or not size:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(shape)
 
 
 class Prefill(PackedSequences):

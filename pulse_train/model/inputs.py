@@ -44,8 +44,6 @@ class ModelInputs:
     full_lengths: list[int]
     #: By layer, the experts' loads in the whole step. With these, the balancing loss is the step's.
     step_loads: Mapping[int, Tensor] | None = None
-    #: Ask the head for the likeliest token of each label's row, in place of the losses.
-    predicts: bool = False
     #: Ask the head for logits as exact as those that the losses are computed from. They have no
     #: gradient, and under context parallelism they are those of this rank's rows.
     sampling: bool = False

@@ -32,7 +32,7 @@ MODELS = {
     "llama": ("llama3", {}, {"hidden_dropout": 0.1}),
     "gemma": ("gemma4-vision", {}, {}),
     "recurrent": ("qwen3.5-moe-vision", {}, {}),
-    "sinks": ("gpt-oss", {}, {}),
+    "sinks": ("gpt-oss", {}, LORA | {"lora_target_modules": ["q_proj", "down_proj", "lm_head"]}),
     "longrope": ("phi3", {"original_max_position_embeddings": 32}, {}),
     "qlora": ("llama3", {"hidden_size": 192}, LORA | {"quantize": "nf4"}),
 }
@@ -180,6 +180,21 @@ def test_replies_come_from_the_weights_as_they_have_been_trained(by_rank, layout
 def test_an_interruption_on_one_rank_ends_the_round_on_all(by_rank, layout):
     first, *others = (seen[layout]["interrupted"] for seen in by_rank)
     assert len(first) < len(REQUESTS) and all(each == first for each in others)
+
+
+def sampled_and_scored(settings):
+    with started(settings) as trainer:
+        two_steps(trainer, lambda: None)
+        replies = replies_of(trainer)
+        examples = [reply_example(request.ids, reply.ids) for request, reply in replies]
+        return replies, list(trainer.log_probs(examples))
+
+
+def test_in_bf16_and_with_offloaded_weights_sampling_is_near_the_training_pass(settings_by_model):
+    offloaded = {"zero": 3, "offload_param": True, "offload_optimizer": True, "bf16": True}
+    ((replies, scored),) = on_ranks(1, sampled_and_scored, settings_by_model["llama"] | offloaded)
+    for (_, reply), (values,) in zip(replies, scored, strict=True):
+        assert reply.log_probs == pytest.approx(values[-len(reply.ids) :].tolist(), abs=0.15)
 
 
 def test_weights_that_are_gathered_for_each_token_get_one_notice(by_rank):

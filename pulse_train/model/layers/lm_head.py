@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from pulse_train.kernels.choice import kernels_for
@@ -17,7 +16,7 @@ from pulse_train.model.roles import ParameterRole
 
 
 class LMHead(nn.Module):
-    """From the last hidden states to losses, logits or the likeliest tokens."""
+    """From the last hidden states to losses or logits."""
 
     def __init__(self, config: ModelConfig, embedding: Embedding | None) -> None:
         """`embedding` is the model's embedding, if this pipeline stage has it."""
@@ -41,7 +40,6 @@ class LMHead(nn.Module):
     def forward(self, hidden: Tensor, update: Tensor | None, forward_pass: ForwardPass) -> Any:
         """Return what the model's inputs ask for.
 
-        - With `predicts`: the likeliest token `[L]` after each label row.
         - With `sampling`: the logits as below, perhaps in a wider dtype than the model's.
         - With label weights: the weighted sum of the labels' losses, and the losses `[L]` detached.
         - With only labels: the losses `[L]`, which are the negative log-probabilities.
@@ -62,21 +60,12 @@ class LMHead(nn.Module):
             factors = hidden, self.weight, *adapter
             logits = kernels_for(hidden).logits(factors[::2], factors[1::2])
             return logits.div_(cap).tanh_().mul_(cap) if cap else logits
-        if inputs.labels is None or inputs.predicts:
+        if inputs.labels is None:
             logits = linear(hidden, self.weight)
             if adapter:
                 logits = logits + linear(adapter[0], self.lora_b)
-            logits = cap * torch.tanh(logits / cap) if cap else logits
-            return self._likeliest(logits) if inputs.predicts else logits
+            return cap * torch.tanh(logits / cap) if cap else logits
         targets = Targets(inputs.labels - tp.share(spec.vocab_size).start, spec.vocab_size, tp, cap)
         if inputs.label_weights is None:
             return token_losses(hidden, self.weight, targets, adapter)
         return summed_loss(hidden, self.weight, targets, inputs.label_weights, adapter)
-
-    def _likeliest(self, logits: Tensor) -> Tensor:
-        """The argmax `[L]` over all ranks' parts of the vocabulary. A tie goes to the lowest id."""
-        tp, size = self.config.tp, self.config.spec.vocab_size
-        peaks, tokens = logits.float().max(1)
-        beaten = peaks < tp.all_reduce(peaks.clone(), dist.ReduceOp.MAX)
-        tokens = (tokens + tp.share(size).start).masked_fill(beaten, size)
-        return tp.all_reduce(tokens, dist.ReduceOp.MIN)
