@@ -34,6 +34,7 @@ COMMANDS = {
     "init": Command("config.commands:InitConfig", "commands.init:init"),
     "train": Command("config.runs:TrainConfig", "training.api:train"),
     "eval": Command("config.runs:EvalConfig", "commands.evaluate:print_scores", True),
+    "generate": Command("config.generate:GenerateConfig", "commands.generate:generate"),
     "chat": Command("config.commands:ChatConfig", "commands.chat:chat"),
     "export": Command("config.commands:ExportConfig", "commands.export:export"),
     "plan": Command("config.commands:PlanConfig", "commands.plan:plan"),

@@ -52,6 +52,35 @@ def test_log_probs_name_the_tokens_and_which_are_supervised(make, tiny):
     assert np.isnan(reply.log_probs[0]) and np.isfinite(reply.log_probs[1:]).all()
 
 
+def test_sampled_tokens_have_the_log_probabilities_of_transformers(make, tiny):
+    prompts = ["how hot", QUESTIONS[0], QUESTIONS[1]]
+    with make() as trainer:
+        groups = trainer.sample(prompts, num_generations=2, max_completion_length=5, top_k=20)
+    assert groups[0][0].prompt_ids == groups[1][0].prompt_ids
+    assert len({tuple(reply.ids) for group in groups for reply in group}) == 6
+    model = reference_model(tiny["model"])
+    for reply in (reply for group in groups for reply in group):
+        ids = torch.tensor(reply.prompt_ids + reply.ids)
+        every = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        assert reply.log_probs == pytest.approx(every[-len(reply.ids) :].tolist(), abs=1e-4)
+
+
+def test_draws_change_with_the_seed_and_the_step_and_a_refusal_leaves_the_trainer_open(make):
+    with make() as trainer:
+
+        def drawn(**settings):
+            return trainer.sample(["how hot"], max_completion_length=8, **settings)[0][0]
+
+        first = drawn()
+        assert drawn().ids == first.ids != drawn(seed=1).ids
+        assert drawn(stop=first.text[-1]).text == first.text.partition(first.text[-1])[0]
+        with pytest.raises(UserError, match=r"prompts\[1\]: the prompt has \d+ tokens"):
+            trainer.sample(["a", "the word " * 999])
+        trainer.forward_backward(QUESTIONS)
+        trainer.optim_step(0.0)
+        assert drawn().ids != first.ids
+
+
 def test_two_uneven_calls_weigh_every_token_the_same(make, tiny):
     with make() as trainer:
         samples = [sample for (sample,) in trainer.log_probs(RECORDS[:8])]

@@ -22,7 +22,7 @@ from pulse_train.data.formats.conversation import (
     Role,
     Turn,
 )
-from pulse_train.data.formats.tools import call_text, parse_calls
+from pulse_train.data.formats.tools import call_text
 from pulse_train.data.prompts.messages import Message, assistant_message
 from pulse_train.data.prompts.prompt import Prompt
 from pulse_train.data.prompts.reply import GeneratedReply
@@ -140,11 +140,8 @@ class ReplyDecoder:
         message: Message = {"role": "assistant", "content": syntax.without_opening(content)}
         if reasoning:
             message["reasoning_content"] = reasoning
-        # A call that is not JSON after all, as with NaN in it, could not be written to a file.
-        if calls and all(parse_calls(json.dumps(call)) for call in calls):
+        if calls:
             message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-        elif calls:
-            message["content"] = text
         return message
 
     def _make_syntax(self, arguments: str, has_tools: bool, asks_for_tags: bool) -> "_ReplySyntax":

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pulse_train.data.formats.tools import parse_calls
+from pulse_train.data.templates.probing import CALL_TAG
 
 #: `{"name": ..., "arguments": {...}}`
 Call = dict[str, Any]
@@ -59,7 +60,16 @@ class CallSyntax:
         self._empty = _probe(write, {})
 
     def split(self, text: str, tools: list[dict[str, Any]]) -> tuple[str, list[Call]]:
-        """Return the text before the calls, and the calls. Broken calls stay in the text."""
+        """Return the text around the calls, and the calls. If one is broken, all stay text."""
+        rest, calls = self._split(text, tools)
+        try:
+            # Python reads NaN and half a surrogate pair, which JSON does not have.
+            json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()
+        except ValueError:
+            return text, []
+        return rest, calls
+
+    def _split(self, text: str, tools: list[dict[str, Any]]) -> tuple[str, list[Call]]:
         if self._texts and len(text) <= _MAX_CHARACTERS:
             opening = self._texts.before_name.strip()
             pattern = loosely(opening) + r"\s*" if opening else r"\A\s*"
@@ -71,7 +81,7 @@ class CallSyntax:
                 if not (after and re.search(pattern, after)):
                     return (text[: first.start()] + after).strip(), calls
         tagged = [parse_calls(inside.strip()) for inside in _TAGGED_CALL.findall(text)]
-        if tagged and all(tagged):
+        if tagged and all(tagged) and len(tagged) == text.count(CALL_TAG):
             calls = [call for some in tagged for call in some or []]
             return _TAGGED_CALL.sub("", text).strip(), calls
         return text, []

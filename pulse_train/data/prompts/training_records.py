@@ -30,7 +30,7 @@ class TrainingRecords:
 
     def field_for(self, prompt: Prompt, reply: GeneratedReply) -> Any:
         """The reply as a record holds it. None if it is empty, or would not be trained as it is."""
-        if not reply.text.strip():
+        if not (reply.message["content"].strip() or "tool_calls" in reply.message):
             return None
         if prompt.conversation is None:
             return self._as_tokens(prompt, reply)
@@ -77,8 +77,6 @@ class TrainingRecords:
             return None
         # In a message, a special token would be trained as the letters of its name.
         if any(self._template.tokenizer.count_special_tokens(turn.text) for turn in turns):
-            return None
-        if all(turn.role is Role.REASONING for turn in turns):
             return None
         text = trained_text(self._template, replace(context, weight=1.0), turns)
         if text is not None and isinstance(self._template, PulseTemplate):
