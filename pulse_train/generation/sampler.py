@@ -29,6 +29,9 @@ from pulse_train.model.transformer import Transformer
 
 Value = TypeVar("Value")
 
+#: A lower one draws the same tokens, but would overflow the logits that it divides.
+_LOWEST_TEMPERATURE = 1e-20
+
 
 @dataclass(frozen=True)
 class SamplerLimits:
@@ -180,7 +183,10 @@ class _Round:
         self._scheduler = Scheduler(map(self._up_to_switch, prompts), sampler.streams, size)
         self._cache = Cache(sampler.model, size)
         shape = DecoderShape(self._padded(size.replies), sampler.limits.steps, longest)
-        filters = Filters(params.temperature, params.top_k, params.top_p, params.min_p)
+        # The kernels take these as fp32 and int32.
+        temperature = max(params.temperature, _LOWEST_TEMPERATURE) if params.temperature else 0.0
+        top_k = min(params.top_k, self._spec.vocab_size)
+        filters = Filters(temperature, top_k, params.top_p, params.min_p)
         self._decoder = Decoder(sampler.stages, self._cache, shape, filters)
         self._decode_step: Callable[[int], None] = self._decoder.step
         if sampler.graphs:

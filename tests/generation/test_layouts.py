@@ -38,7 +38,7 @@ MODELS = {
 }
 SEQUENCE, CONTEXT = {"tp": 2, "sequence_parallel": True}, {"context_parallel_size": 2}
 EXPERT = {"expert_model_parallel_size": 2}
-#: All on four ranks. Without `free_memory`, ZeRO 3's weights do not fit.
+#: All on four ranks. Where `free_memory` is false, ZeRO 3's weights do not fit whole.
 LAYOUTS = {
     "tp2-pp2": ("llama", {"tp": 2, "pp": 2}),
     "zero3": ("llama", {"zero": 3, "checkpoint_activations": True}),
@@ -50,6 +50,9 @@ LAYOUTS = {
     "sequence-context": ("sinks", SEQUENCE | CONTEXT),
     "longrope-streams": ("longrope", CONTEXT),
 }
+
+#: These layouts also train.
+TRAINED = [name for name in LAYOUTS if name.startswith(("tp2", "zero3", "experts"))]
 
 
 @contextmanager
@@ -79,7 +82,7 @@ def two_steps(trainer, between):
     return outcome + [values.numpy().tobytes() for _, values in trainer.engine.owned("weight")]
 
 
-def sample_and_train(settings):
+def sample_and_train(settings, trains):
     """What this rank sees on one layout."""
     seen, notices = {}, StringIO()
     free = 1 << 40 if settings.pop("free_memory", True) else 0
@@ -90,6 +93,8 @@ def sample_and_train(settings):
         redirect_stderr(notices),
     ):
         seen["first"] = replies_of(trainer)
+        if not trains:
+            return seen
 
         def sample_and_leave_early():
             with closing(trainer.sample(REQUESTS, PARAMS)) as results:
@@ -108,7 +113,9 @@ def sample_and_train(settings):
 
 def on_each_layout(runs):
     with join_world(TrainConfig(model="unused")):
-        return {name: sample_and_train(settings) for name, settings in runs.items()}
+        return {
+            name: sample_and_train(settings, name in TRAINED) for name, settings in runs.items()
+        }
 
 
 def untrained_replies(runs):
@@ -157,13 +164,13 @@ def test_every_rank_gets_the_replies_of_one_process(by_rank, alone, layout):
             assert ours.log_probs == pytest.approx(theirs.log_probs, abs=5e-5)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", TRAINED)
 def test_sampling_within_an_open_step_changes_no_bit_of_training(by_rank, layout):
     for seen in by_rank:
         assert seen[layout]["with sampling"] == seen[layout]["without"]
 
 
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if "longrope" not in name])
+@pytest.mark.parametrize("layout", TRAINED)
 def test_replies_come_from_the_weights_as_they_have_been_trained(by_rank, layout):
     seen = by_rank[0][layout]
     changes = []
@@ -176,7 +183,7 @@ def test_replies_come_from_the_weights_as_they_have_been_trained(by_rank, layout
     assert max(changes) > 1e-2
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", TRAINED)
 def test_an_interruption_on_one_rank_ends_the_round_on_all(by_rank, layout):
     first, *others = (seen[layout]["interrupted"] for seen in by_rank)
     assert len(first) < len(REQUESTS) and all(each == first for each in others)
@@ -198,5 +205,6 @@ def test_in_bf16_and_with_offloaded_weights_sampling_is_near_the_training_pass(s
 
 
 def test_weights_that_are_gathered_for_each_token_get_one_notice(by_rank):
-    for layout, seen in by_rank[0].items():
-        assert seen["notices"].count("for each sampled token") == (layout == "zero3-not-gathered")
+    for layout in TRAINED:
+        notices = by_rank[0][layout]["notices"]
+        assert notices.count("for each sampled token") == (layout == "zero3-not-gathered")

@@ -166,6 +166,22 @@ def test_the_seed_the_step_and_the_key_each_change_the_draws(model):
     assert len({tuple(each[0].ids) for each in (first, other_key, other_seed, other_step)}) == 4
 
 
+@pytest.mark.parametrize(
+    ("extreme", "same_as"),
+    [
+        ({"temperature": 1e-300}, {"temperature": 0}),
+        ({"top_p": 1e-300}, {"temperature": 0}),
+        ({"min_p": 1.0}, {"temperature": 0}),
+        ({"top_k": 1}, {"temperature": 0}),
+        ({"top_k": 2**70}, {}),
+    ],
+)
+def test_settings_at_the_end_of_their_range_give_their_limit(model, extreme, same_as):
+    requests, params = random_requests(5, 9), SamplingParams(max_completion_length=6)
+    expected = sampled(model, requests, replace(params, **same_as))
+    assert ids_of(sampled(model, requests, replace(params, **extreme))) == ids_of(expected)
+
+
 def test_a_prompt_is_computed_once_and_an_ended_reply_makes_room_at_once(model):
     first, *others = random_requests(20, 20, 20, 20)
     requests = [first, *(replace(request, max_completion_length=2) for request in others)]
