@@ -81,6 +81,9 @@ class RunExport:
                 )
         if self._directory.path.resolve().is_relative_to(folder):
             raise UserError(f"{folder} holds this run's directory. Export to a folder of its own.")
+        for kept in ("checkpoints", "reference"):
+            if folder.is_relative_to(self._directory.path.resolve() / kept):
+                raise UserError(f"The run keeps its own files in {kept}/. Export elsewhere.")
         if folder.name == "model" and is_run(folder.parent):
             raise UserError(f"{folder} belongs to the run in {folder.parent}. Export elsewhere.")
         occupied = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))

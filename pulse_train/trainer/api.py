@@ -22,7 +22,7 @@ from pulse_train.launch.openmp import limit_spinning
 from pulse_train.launch.remote import RemoteObject, Served
 from pulse_train.launch.signals import postponing_ctrl_c
 from pulse_train.replies import LossFunction
-from pulse_train.trainer.arguments import checked_config
+from pulse_train.trainer.arguments import checked_config, with_absolute_paths
 from pulse_train.trainer.outputs import ForwardBackwardOutput, OptimStepOutput, SampleLogProbs
 
 
@@ -51,7 +51,7 @@ class Trainer:
                 YAML file with these. The options for data files and for the built-in loop, such as
                 `data_path`, `global_batch_size` and `save_interval`, are not used.
         """
-        self._config = config = checked_config(TrainConfig, config)
+        self._config = config = with_absolute_paths(checked_config(TrainConfig, config))
         limit_spinning()
         self._ranks: Served
         if config.nproc and starts_ranks(config.nproc):
@@ -85,6 +85,12 @@ class Trainer:
             loss: A function that replaces the objective's loss. It takes an example's `Reply`, or
                 a pair's two, and returns a number as a tensor. The step's loss is their mean.
         """
+        # The ranks of `nproc` cannot see this, and would train on what was only to be scored.
+        if "torch" in sys.modules and not sys.modules["torch"].is_grad_enabled():
+            raise UserError(
+                "forward_backward always adds a gradient, so it cannot run under torch.no_grad(). "
+                "To score records without training on them, call log_probs."
+            )
         lines = json_lines("records", records)
         try:
             return self._call("forward_backward", lines, loss)

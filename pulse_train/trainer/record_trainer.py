@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 from xxhash import xxh3_128_hexdigest
 
@@ -100,7 +101,9 @@ class RecordTrainer:
         """Call one of the methods below on all ranks."""
         try:
             self._agree(method, arguments)
-            return getattr(self, method)(*arguments)
+            # The config decides the precision, also if the user's loop is in `torch.autocast`.
+            with torch.autocast(self._world.device.type, enabled=False):
+                return getattr(self, method)(*arguments)
         except BaseException as error:
             on_all_ranks = isinstance(error, UserError | TrainingError)
             if not on_all_ranks or isinstance(error, LostContact):

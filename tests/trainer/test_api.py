@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 from transformers import AutoTokenizer
 
 from pulse_train import TrainConfig, Trainer, TrainingError, UserError, train
@@ -122,13 +123,15 @@ def test_misuse_is_named_and_leaves_the_trainer_usable(make, tmp_path):
             ([{"messages": [{"role": "user", "content": "hi"}]}], r"records\[0\]: "),
             ([{"text": object()}], r"records\[0\]: text is not text"),
             (["text"], r"records\[0\]: the row is a str"),
-            (RECORDS[0], "records takes .* a list of dicts"),
+            (RECORDS[0], "records takes .* a list of dicts.*single record in a list"),
             ([], "records is empty"),
         ]:
             with pytest.raises(UserError, match=message):
                 trainer.forward_backward(records)
         with pytest.raises(UserError, match="must return a tensor"):
             trainer.forward_backward(QUESTIONS, loss=lambda reply: 1.0)
+        with pytest.raises(UserError, match=r"no_grad.*log_probs"), torch.no_grad():
+            trainer.forward_backward(QUESTIONS)
         with pytest.raises(UserError, match=r"no gradient.*forward_backward"):
             trainer.optim_step()
         with pytest.raises(UserError, match="no reference model"):
@@ -238,3 +241,88 @@ def test_the_export_keeps_what_the_template_has_learned_before_a_restart(tiny, t
         trainer.optim_step()
         tokenizer = AutoTokenizer.from_pretrained(trainer.export(tmp_path / "model"))
     assert "be brief" in tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def test_a_dataset_gives_the_tokens_of_the_records_that_it_was_made_of(make):
+    def calling(arguments):
+        call = {"type": "function", "function": {"name": "find", "arguments": arguments}}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return {"messages": [{"role": "user", "content": "how hot"}, reply]}
+
+    calls = [calling({"city": "Lima"}), calling({"days": 2})]
+    classes = [{"prompt": "how hot", "completion": name} for name in ("warm", "cold")]
+    with make() as trainer:
+
+        def tokens(records):
+            return [sample.token_ids.tolist() for (sample,) in trainer.log_probs(records)]
+
+        assert tokens(Dataset.from_list(calls).select([1, 0])) == tokens(calls[::-1])
+        assert tokens(Dataset.from_list(calls).with_format("pandas")) == tokens(calls)
+        numbered = Dataset.from_list(classes).class_encode_column("completion")
+        assert tokens(numbered) == tokens(classes)
+
+
+def test_autocast_around_the_loop_changes_nothing(make):
+    def steps(autocast):
+        trainer = make(lora_rank=4, modules_to_save=["none"])
+        with trainer, torch.autocast("cpu", enabled=autocast):
+            trainer.forward_backward(QUESTIONS)
+            return trainer.optim_step()
+
+    assert steps(autocast=True) == steps(autocast=False)
+
+
+def test_relative_paths_outlast_a_change_of_directory(make, tmp_path, monkeypatch):
+    make_model(tmp_path / "base")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with make(model="base", save="run", objective="dpo") as trainer:
+        monkeypatch.chdir("elsewhere")
+        trainer.forward_backward(random_pairs(2))
+        trainer.optim_step()
+        assert trainer.save() == tmp_path / "run/checkpoints/iter_0000001"
+        assert trainer.export("model") == tmp_path / "elsewhere/model"
+    assert [path.name for path in (tmp_path / "elsewhere").iterdir()] == ["model"]
+
+
+def test_an_export_cannot_take_the_place_of_a_checkpoint(make, tmp_path):
+    with make(save=tmp_path) as trainer:
+        for folder in ("checkpoints", "checkpoints/iter_0000000", "reference"):
+            with pytest.raises(UserError, match="keeps its own files"):
+                trainer.export(tmp_path / folder)
+        assert trainer.save().name == "iter_0000000"
+
+
+def test_a_model_in_place_of_the_config_is_named(tiny):
+    for model in (tiny["model"], "Qwen/Qwen3-0.6B"):
+        with pytest.raises(UserError, match=r"TrainConfig\(model="):
+            Trainer(model)
+
+
+def test_a_loop_resumes_with_more_room_but_not_with_another_seed(make, tmp_path):
+    with make(save=tmp_path, seq_length=64) as trainer:
+        trainer.forward_backward(QUESTIONS)
+        trainer.optim_step()
+        trainer.save()
+    with make(save=tmp_path, seq_length=128, global_batch_size=3) as trainer:
+        assert trainer.iteration == 1
+    with pytest.raises(UserError, match="--seed"):
+        make(save=tmp_path, seed=5)
+
+
+def test_a_loop_and_train_take_over_from_each_other_only_if_allowed(make, tiny, tmp_path):
+    def built_in(**changes):
+        config = TrainConfig(**without_data(tiny) | changes, save=tmp_path)
+        return train(config, train_data=RECORDS, loss=lambda reply: -reply.log_probs.mean())
+
+    built_in(train_iters=1)
+    with pytest.raises(UserError, match=r"written by `train`.*allow_data_change"):
+        make(save=tmp_path)
+    with make(save=tmp_path, allow_data_change=True) as trainer:
+        trainer.forward_backward(QUESTIONS)
+        assert trainer.optim_step().iteration == 2
+        trainer.save()
+    with pytest.raises(UserError, match=r"written by a Trainer.*allow_data_change"):
+        built_in()
+    built_in(allow_data_change=True)
+    assert column(tmp_path, "iteration") == [1, 2, 3]

@@ -66,8 +66,25 @@ def read_rows(path: Path, name: str) -> Iterator[tuple[RawRecord, float]]:
 def json_lines(name: str, data: Any) -> list[str]:
     """The lines that a file of `data` would have. `name` is its argument's name."""
     check_kind(name, data)
-    rows = _frame_rows(name, data) if _is_a(data, "pandas", "DataFrame") else data
-    return [row_as_json(row).encode(errors="backslashreplace").decode() for row in rows]
+    if _is_arrow_dataset(data):
+        lines = _dataset_lines(name, data)
+    else:
+        rows = _frame_rows(name, data) if _is_a(data, "pandas", "DataFrame") else data
+        lines = [row_as_json(row) for row in rows]
+    return [line.encode(errors="backslashreplace").decode() for line in lines]
+
+
+def _dataset_lines(name: str, dataset: Any) -> list[str]:
+    """Read a `Dataset` as `train` does: without the nulls of Arrow, and with classes by name."""
+    from pulse_train.data.readers.arrow import read_table
+
+    with TemporaryDirectory(prefix="pulse-train-") as folder:
+        path = Path(folder, "rows")
+        _write(name, dataset, path)
+        rows = [record.value for record, _ in read_table(path, name, magic=b"")]
+    return [
+        json.dumps(str(row)) if isinstance(row, BadRecord) else row_as_json(row) for row in rows
+    ]
 
 
 def raw_value(line: str) -> str | BadRecord:
@@ -77,10 +94,8 @@ def raw_value(line: str) -> str | BadRecord:
 
 def _write(name: str, data: Any, path: Path) -> DataFile:
     check_kind(name, data)
-    is_dataset = _is_a(data, "datasets", "Dataset")
     try:
-        # A transform changes the rows as they are read, and the Arrow table does not show that.
-        if is_dataset and data.format["type"] != "custom":
+        if _is_arrow_dataset(data):
             _write_arrow(data, path)
         else:
             rows = _frame_rows(name, data) if _is_a(data, "pandas", "DataFrame") else data
@@ -104,7 +119,8 @@ def check_kind(name: str, data: Any) -> None:
     if isinstance(data, Mapping):
         raise UserError(
             f"{wanted}, not a {type(data).__name__} with the keys {list(data)!r:.200}. If these "
-            "are splits, choose one. If they are columns, give datasets.Dataset.from_dict of it."
+            "are splits, choose one. If they are columns, give datasets.Dataset.from_dict of it, "
+            "or dataset.select(range(...)) in place of a slice. Put a single record in a list."
         )
     if not (isinstance(data, Sized) and isinstance(data, Iterable)):
         message = f"{wanted}, not a {type(data).__name__}."
@@ -118,6 +134,11 @@ def check_kind(name: str, data: Any) -> None:
 def _is_a(value: Any, module: str, name: str) -> bool:
     """`isinstance` without a slow import: whoever has such a value has imported its module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _is_arrow_dataset(data: Any) -> bool:
+    # A transform changes the rows as they are read, and the Arrow table does not show that.
+    return _is_a(data, "datasets", "Dataset") and data.format["type"] != "custom"
 
 
 def _write_arrow(dataset: Any, path: Path) -> None:
