@@ -83,6 +83,13 @@ def _refuse_flags_of_train(config: ScriptConfig) -> None:
             "--context-parallel-size: a script's batches cannot be divided by tokens. Use "
             "`pulse-train train`, or --tensor-model-parallel-size with --sequence-parallel."
         )
+    if config.reward or config.metric_for_best_model not in ("loss", "eval_loss"):
+        given = "--reward" if config.reward else "--metric-for-best-model"
+        raise UserError(
+            f"{given}: a script's data has no prompts to reply to, so its only score is the loss. "
+            "Leave the flag out, or use `pulse-train train`."
+        )
+    config.refuse_settings_of_rewards()
     if config.sample_prompts:
         raise UserError(
             "--sample-prompts: a script's data has no template that prompts could be put in. "

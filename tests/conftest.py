@@ -16,6 +16,7 @@ QUICK = (
     "tests/losses/test_objectives.py::test_eval",
     "tests/distributed/test_layouts.py::test_a_layout_equals_one_process[tp2-pp2-dp2]",
     "tests/model/test_transformer.py",
+    "tests/rl/",
     "tests/training/test_training.py",
     "tests/test_dependencies.py",
     "tests/test_layers.py",

@@ -9,6 +9,7 @@ from datetime import date
 from typing import Any, Literal, TypedDict
 
 from pulse_train.checkpoint.progress import Progress
+from pulse_train.results import LOSS
 
 VERSION = 1
 
@@ -19,6 +20,12 @@ Checksums = dict[str, dict[str, int]]
 _CUSTOM_LOSS = " with a loss function"
 #: Released readers fail on a new key inside `progress`, so these fields are stored beside it.
 _BESIDE_PROGRESS = ("validations_since_best", "start_loss", "validation_samples", "scores")
+#: The keys of `Progress`'s values if they are losses. Rewards are under `best_reward` instead.
+_LOSS_KEYS = {
+    "validation_value": "validation_loss",
+    "best_value": "best_loss",
+    "start_value": "start_loss",
+}
 
 
 class Stack(TypedDict):
@@ -142,6 +149,10 @@ class Manifest:
     def as_stored(self) -> dict[str, Any]:
         """Return the content of `checkpoint.json`, without its checksum."""
         progress = asdict(self.progress)
+        values = {name: progress.pop(name) for name in ("metric", *_LOSS_KEYS)}
+        follows_loss = self.progress.metric == LOSS
+        for name, key in _LOSS_KEYS.items():
+            progress[key] = values[name] if follows_loss else None
         beside_progress = {name: progress.pop(name) for name in _BESIDE_PROGRESS}
         stored = {
             "version": VERSION,
@@ -155,6 +166,7 @@ class Manifest:
             "export_dtypes": self.export_dtypes,
         }
         optional = {"data": self.data, "adapter_names": self.adapter_names, "stacks": self.stacks}
+        optional["best_reward"] = None if follows_loss else values
         tensors = {"files": self.files, "shapes": self.shapes, "pieces": self.pieces}
         return stored | _without_none(optional) | tensors
 
@@ -164,10 +176,12 @@ def upgrade(stored: dict[str, Any]) -> Manifest:
 
     Raises `KeyError`, `TypeError` or `ValueError` if no release has written such content.
     """
+    counters = {"start_loss": stored.get("start_loss")} | stored["progress"]
+    losses = {name: counters.pop(key, None) for name, key in _LOSS_KEYS.items()}
     progress = Progress(
-        **stored["progress"],
+        **counters,
+        **stored.get("best_reward", losses),
         validations_since_best=stored.get("validations_since_best", 0),
-        start_loss=stored.get("start_loss"),
         validation_samples=stored.get("validation_samples"),
         scores=stored.get("scores", []),
     )

@@ -16,6 +16,7 @@ from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.options import flag
 from pulse_train.config.rope import ROPE_FIELDS
 from pulse_train.hub import ModelFolder
+from pulse_train.rl.reward_tally import mean_with_error
 
 CARD = "README.md"
 #: The part of a card from this heading on describes the run. A merged model keeps that part.
@@ -31,6 +32,10 @@ _SETTINGS = (
     *("router_aux_loss_coef", "router_aux_loss_scope", *ROPE_FIELDS),
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"),
     *("modules_to_save", "quantize", "objective", "reference_model", *ObjectiveOptions.LOSS_FIELDS),
+)
+_REWARD_SETTINGS = (
+    *("reward", "reward_weights", "metric_for_best_model", "num_generations"),
+    *("max_completion_length", "temperature", "top_k", "top_p", "min_p"),
 )
 #: Earlier releases stored an adapter's part on its use, from this heading on, with the card's head.
 _USE = b"\n## Use\n"
@@ -71,7 +76,7 @@ def card_of(
         _training_section(manifest),
         _data_table(checkpoint),
         _scores_table(checkpoint, run),
-        _settings_table(manifest.config),
+        _settings_table(manifest.config, any("rewards" in s for s in manifest.progress.scores)),
     ]
     return head.partition(_USE)[0] + "".join(sections).encode()
 
@@ -112,19 +117,33 @@ def _scores_table(checkpoint: Checkpoint, run: Path | None) -> str:
         columns.append("perplexity")
     elif "reward_accuracy" in lines[-1]:
         columns.append("reward_accuracy")
-    rows = [
-        [_code(line["name"]), line["iteration"], *(_number(line.get(key)) for key in columns)]
-        for line in lines
-    ]
-    return _table("Scores", ["set", "step", *columns], rows)
+    rewards = [_reward_cells(line) for line in lines]
+    reward_columns = list(dict.fromkeys(column for cells in rewards for column in cells))
+    rows = []
+    for line, cells in zip(lines, rewards, strict=True):
+        losses = [_number(line.get(key) if line.get("samples") != 0 else None) for key in columns]
+        others = [cells.get(column, "none") for column in reward_columns]
+        rows.append([_code(line["name"]), line["iteration"], *losses, *others])
+    return _table("Scores", ["set", "step", *columns, *reward_columns], rows)
 
 
-def _settings_table(config: dict[str, Any]) -> str:
+def _reward_cells(line: dict[str, Any]) -> dict[str, str]:
+    """Each reward's mean with its standard error, and its pass@k for the largest k."""
+    cells = {}
+    for name, reward in line.get("rewards", {}).items():
+        cells[_code(name)] = mean_with_error(reward)
+        for key, value in list(reward["pass_at"].items())[-1:]:
+            cells[_code(f"{name}/{key}")] = _number(value)
+    return cells
+
+
+def _settings_table(config: dict[str, Any], has_rewards: bool) -> str:
     if config.get("objective", "sft") != "sft":
         config = config | {"overlong": "drop"}
     if not config.get("router_aux_loss_coef"):
         config = config | {"router_aux_loss_scope": None}
-    rows = [(_code(flag(key)), _value(config[key])) for key in _SETTINGS if config.get(key)]
+    keys = _SETTINGS + _REWARD_SETTINGS if has_rewards else _SETTINGS
+    rows = [(_code(flag(key)), _value(config[key])) for key in keys if config.get(key)]
     return _table("Settings", ["flag", "value"], rows)
 
 
@@ -133,8 +152,9 @@ def start_notice(progress: Progress) -> str:
     if not progress.start_was_better:
         return ""
     return (
-        f"The starting model was better: its validation loss was {progress.start_loss:.4f}, and "
-        f"that of step {progress.iteration:,} is {progress.validation_loss:.4f}."
+        f"The starting model was better: its validation {progress.metric} was "
+        f"{progress.start_value:.4f}, and that of step {progress.iteration:,} is "
+        f"{progress.validation_value:.4f}."
     )
 
 

@@ -1,10 +1,11 @@
 """How far a run has come."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pulse_train.results import Score
+from pulse_train.results import LOSS, Score
 
 
 @dataclass
@@ -18,15 +19,17 @@ class Progress:
     #: What all steps so far have trained on.
     samples: int = 0
     tokens: int = 0
-    #: The last validation's iteration, and its loss on the first set.
+    #: What chooses the best step: the lowest `loss`, or the highest of a reward that is named so.
+    metric: str = LOSS
+    #: The last validation's iteration, and the metric's value on the first set.
     validated: int | None = None
-    validation_loss: float | None = None
-    #: The checkpoint with the lowest validation loss.
+    validation_value: float | None = None
+    #: The checkpoint with the best value.
     best: int | None = None
-    best_loss: float | None = None
+    best_value: float | None = None
     validations_since_best: int = 0
-    #: The loss on the first validation set before the first step.
-    start_loss: float | None = None
+    #: The value before the first step.
+    start_value: float | None = None
     #: The rows that a Megatron script's validations have taken. Earlier releases did not store it.
     validation_samples: int | None = 0
     #: For the model card: each validation set's score before the first step, and its newest.
@@ -35,34 +38,41 @@ class Progress:
     @property
     def improved(self) -> bool:
         """Whether the current step has been validated, and is better than every checkpoint."""
-        if not self.iteration or self.validated != self.iteration or self.validation_loss is None:
+        if not self.iteration or self.validated != self.iteration or self.validation_value is None:
             return False
-        return self.validation_loss < (float("inf") if self.best_loss is None else self.best_loss)
+        best = math.inf if self.best_value is None else self.badness(self.best_value)
+        return self.badness(self.validation_value) < best
 
     @property
     def start_was_better(self) -> bool:
         """Whether the current step has been validated, and is worse than the starting model."""
-        if self.validated != self.iteration or self.validation_loss is None:
+        if self.validated != self.iteration or self.validation_value is None:
             return False
-        return self.start_loss is not None and self.start_loss < self.validation_loss
+        if self.start_value is None:
+            return False
+        return self.badness(self.start_value) < self.badness(self.validation_value)
 
-    def record_validation(self, loss: float, scores: Sequence[Score] = ()) -> None:
-        """Note the current step's `loss`, which chooses the best step, and all its `scores`."""
-        self.validated, self.validation_loss = self.iteration, loss
+    def badness(self, value: float) -> float:
+        """Sorting by this puts the best value of the metric first."""
+        return value if self.metric == LOSS else -value
+
+    def record_validation(self, value: float | None, scores: Sequence[Score] = ()) -> None:
+        """Note the current step's `value` of the metric, if it has one, and all its `scores`."""
+        self.validated, self.validation_value = self.iteration, value
         at_start = [line for line in self.scores if line["iteration"] == 0 and self.iteration]
         self.scores = at_start + [{"iteration": self.iteration} | s.as_line() for s in scores]
         if self.iteration:
             self.validations_since_best = 0 if self.improved else self.validations_since_best + 1
         else:
-            self.start_loss = loss
+            self.start_value = value
 
     def forget_best(self) -> None:
-        self.best, self.best_loss, self.validations_since_best = None, None, 0
+        self.best, self.best_value, self.validations_since_best = None, None, 0
 
     def forget_validation(self) -> None:
-        """Forget all validation losses, because those to come cannot be compared with them."""
+        """Forget all validation scores, because those to come cannot be compared with them."""
         self.forget_best()
-        self.validation_loss, self.start_loss, self.scores = None, None, []
+        self.validation_value, self.start_value, self.scores = None, None, []
 
     def out_of_patience(self, patience: int | None) -> bool:
         """Whether `--early-stopping-patience` ends the run here."""

@@ -11,6 +11,7 @@ from pulse_train.checkpoint.progress import Progress
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.distributed.world import World
 from pulse_train.errors import UserError
+from pulse_train.results import LOSS
 from pulse_train.run_record import has_finished, intact_record, is_run
 
 
@@ -24,7 +25,7 @@ def exported_step(run: Path) -> int | None:
 
 
 def best_step(run: Path) -> int | None:
-    """The step with the lowest validation loss, if the run was asked to export that one."""
+    """The step with the best validation, if the run was asked to export that one."""
     with suppress(DamagedCheckpoint, IndexError):
         manifest = Checkpoint(checkpoints_in(run)[-1]).manifest
         if manifest.config["load_best_model_at_end"]:
@@ -56,31 +57,33 @@ def replace_lost_best(run: Path, progress: Progress, world: World) -> str | None
     fault = fault_of(lost, world)
     if fault is None:
         return None
-    note = f"WARNING: {lost} had the lowest validation loss, {progress.best_loss:.4f}, but {fault}."
-    progress.best, progress.best_loss = None, None
-    for loss, step in world.broadcast(_validated_checkpoints(run, progress.iteration)):
+    best = "lowest validation loss" if progress.metric == LOSS else f"highest {progress.metric}"
+    note = f"WARNING: {lost} had the {best}, {progress.best_value:.4f}, but {fault}."
+    progress.best, progress.best_value = None, None
+    for value, step in world.broadcast(_validated_checkpoints(run, progress)):
         if fault_of(folder_for(run, step), world) is None:
-            progress.best, progress.best_loss = step, loss
-            return f"{note} The best checkpoint that is left is that of step {step}: {loss:.4f}."
+            progress.best, progress.best_value = step, value
+            return f"{note} The best checkpoint that is left is that of step {step}: {value:.4f}."
     return f"{note} No other checkpoint has been validated."
 
 
-def _validated_checkpoints(run: Path, last: int) -> list[tuple[float, int]]:
-    """The loss and step of each checkpoint that was validated like that of `last`, best first."""
+def _validated_checkpoints(run: Path, now: Progress) -> list[tuple[float, int]]:
+    """The value and step of each checkpoint that was validated like the newest, best first."""
     manifests = []
     for folder in checkpoints_in(run):
         with suppress(DamagedCheckpoint):
             checkpoint = Checkpoint(folder)
-            if checkpoint.iteration <= last:
+            if checkpoint.iteration <= now.iteration:
                 manifests.append(checkpoint.manifest)
     found = []
     for manifest in manifests:
-        step, loss = manifest.progress.iteration, manifest.progress.validation_loss
+        step, value = manifest.progress.iteration, manifest.progress.validation_value
         validated = step > 0 and manifest.progress.validated == step
         comparable = _validation(manifest) == _validation(manifests[-1])
-        if validated and comparable and loss is not None and math.isfinite(loss):
-            found.append((loss, step))
-    return sorted(found)
+        comparable = comparable and manifest.progress.metric == now.metric
+        if validated and comparable and value is not None and math.isfinite(value):
+            found.append((value, step))
+    return sorted(found, key=lambda pair: (now.badness(pair[0]), pair[1]))
 
 
 def _validation(manifest: Manifest) -> list[object]:

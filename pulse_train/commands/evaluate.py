@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,9 @@ from pulse_train.config.runs import EvalConfig
 from pulse_train.errors import TrainingError
 from pulse_train.launch.environment import WORKSPACE, process_info
 from pulse_train.printing import show
-from pulse_train.results import Comparison, RecordScore, Score
+from pulse_train.reporting.columns import side_by_side, table
+from pulse_train.results import Comparison, RecordScore, Score, ScoredReply
+from pulse_train.rl.reward_tally import describe_rewards, mean_with_error
 from pulse_train.training.api import evaluate
 
 
@@ -21,16 +24,96 @@ def print_scores(config: EvalConfig) -> None:
         return
     for score in scores:
         if config.json:
-            asked = {"worst": score.worst, "comparison": score.comparison}
-            line = score.as_line() | {key: value for key, value in asked.items() if value}
-            print(json.dumps(_with_nulls(line), allow_nan=False))
-            continue
-        show(_summary(score))
-        if score.worst:
-            show("  highest losses:", *(_row(f"{each['loss']:9.4f}", each) for each in score.worst))
-        if score.comparison:
-            show(*_comparison(score.comparison))
+            print(json.dumps(_with_nulls(_as_json(score)), allow_nan=False))
+        else:
+            show(*_report(score, config))
     _fail_unless_finite(scores, config)
+
+
+def _as_json(score: Score) -> dict[str, Any]:
+    others = [
+        {
+            "model": other.model,
+            "score": _as_json(other.score),
+            "comparison": other.comparison,
+            "reward_differences": other.reward_differences,
+        }
+        for other in score.others
+    ]
+    asked = {
+        "worst": score.worst,
+        "worst_replies": score.worst_replies,
+        "comparison": score.comparison,
+        "others": others,
+    }
+    return score.as_line() | {key: value for key, value in asked.items() if value}
+
+
+def _report(score: Score, config: EvalConfig) -> Iterator[str]:
+    yield _summary(score)
+    yield from (f"  {line}" for line in describe_rewards(score.rewards))
+    if score.worst:
+        yield "  highest losses:"
+        yield from (_row(f"{each['loss']:9.4f}", each) for each in score.worst)
+    if score.worst_replies:
+        yield from (f"  {line}" for line in _worst_replies(score.worst_replies))
+    for other in score.others:
+        if other.comparison:
+            yield from _comparison(other.comparison)
+        for name, difference in other.reward_differences.items():
+            yield (
+                f"  {name}, against {other.model}: {mean_with_error(difference, '+')}, over "
+                f"{difference['prompts']} prompts"
+            )
+    if score.others:
+        yield ""
+        yield from (f"  {line}" for line in _table_of_models(score, config))
+
+
+def _worst_replies(replies: list[ScoredReply]) -> Iterator[str]:
+    width = shutil.get_terminal_size((120, 24)).columns - 4
+    yield "lowest rewards:"
+    yield from (f"  {line}" for line in side_by_side(["prompt", "reply", "gold"], width))
+    for each in replies:
+        remarks = [f"{name} {_number(value)}" for name, value in each["rewards"].items()]
+        if each["reward"] is None:
+            remarks.append("a reward has failed")
+        if each["finish_reason"] == "length":
+            remarks.append("cut off")
+        yield f"{each['file']}:{each['line']}: {', '.join(remarks)}"
+        texts = [each["prompt"], each["reply"], each["gold"] or ""]
+        yield from (f"  {line}" for line in side_by_side(texts, width))
+
+
+def _table_of_models(first: Score, config: EvalConfig) -> list[str]:
+    name = " + ".join(filter(None, [config.model, config.adapter])) or "random weights"
+    models = [(name, first), *((other.model, other.score) for other in first.others)]
+    rows = [{"model": model} | _cells(score) for model, score in models]
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    lines = table([header, *([row.get(column, "-") for column in header] for row in rows)])
+    if any(other.comparison and other.comparison["differs"] for other in first.others):
+        lines.append("The tokens differ, so compare the losses for each record above, not these.")
+    return lines
+
+
+def _cells(score: Score) -> dict[str, str]:
+    cells = {}
+    if score.has_loss:
+        cells["loss"] = _number(score.loss)
+        if not math.isnan(score.perplexity):
+            cells["perplexity"] = _number(score.perplexity)
+        cells |= {name: _number(value) for name, value in score.metrics.items()}
+    for name, reward in score.rewards.items():
+        cells[name] = mean_with_error(reward)
+        for key, value in list(reward["pass_at"].items())[-1:]:
+            cells[f"{name}/{key}"] = _number(value)
+        if reward["failed"]:
+            cells[name] += f" ({reward['failed']} failed)"
+    return cells
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4f}"
 
 
 def _with_nulls(value: Any) -> Any:
@@ -46,11 +129,10 @@ def _with_nulls(value: Any) -> Any:
 
 def _fail_unless_finite(scores: list[Score], config: EvalConfig) -> None:
     for score in scores:
-        losses = [(config.model, score.loss)]
-        if score.comparison:
-            losses.append((config.compare_with, score.comparison["other_loss"]))
-        for model, loss in losses:
-            if not math.isfinite(loss):
+        models = [(config.model, score), *((other.model, other.score) for other in score.others)]
+        for model, own in models:
+            loss = own.loss
+            if own.has_loss and not math.isfinite(loss):
                 cause = "Its weights may be damaged"
                 if config.fp16:
                     cause = "It may overflow in fp16: try --bf16 or --fp32"
@@ -58,6 +140,8 @@ def _fail_unless_finite(scores: list[Score], config: EvalConfig) -> None:
 
 
 def _summary(score: Score) -> str:
+    if not score.has_loss:
+        return f"{score.name}: no gold replies, and so no loss"
     if score.examples is not None:
         metrics = "".join(f", {k.replace('_', ' ')} {v:.4f}" for k, v in score.metrics.items())
         return f"{score.name}: loss {score.loss:.6f}{metrics}, over {score.examples} examples"

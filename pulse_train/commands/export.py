@@ -125,7 +125,8 @@ def _point_to_the_best(checkpoint: Checkpoint, merge: bool) -> None:
             command.append("--merge")
         show(
             f"Step {checkpoint.iteration} is the newest, and step {best} has the best validation "
-            f"loss so far. To export that one, run: {shlex.join(command)}",
+            f"{checkpoint.manifest.progress.metric} so far. "
+            f"To export that one, run: {shlex.join(command)}",
             file=sys.stderr,
         )
 

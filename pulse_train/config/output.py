@@ -36,7 +36,7 @@ class CheckpointOptions(Options):
     )
     allow_loss_change: bool = option(False, "resume although the Python loss function has changed")
     load_best_model_at_end: bool = option(
-        False, "export the checkpoint with the lowest loss on the first validation set"
+        False, "export the checkpoint that is best on the first validation set"
     )
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = option(
         None, "the exported model's dtype (default: one that holds the weights as validated)"
@@ -75,6 +75,12 @@ class ValidationOptions(Options):
     eval_iters: int | None = option(
         None, "validate on only this many global batches; 0: not at all", minimum=0
     )
+    metric_for_best_model: str = option(
+        "loss",
+        "what --load-best-model-at-end and early stopping follow: the lowest loss, or the highest "
+        "of a reward's name, NAME/pass@K, or `reward` for the rewards' weighted sum",
+        "NAME",
+    )
     sample_prompts: str | None = option(
         None, "prompts that the model answers at each validation: lines of text, or records", "FILE"
     )
@@ -93,7 +99,7 @@ class StoppingOptions(Options):
     )
     early_stopping_patience: int | None = option(
         None,
-        "early stopping: finish after this many validations in a row with no new lowest loss, and "
+        "early stopping: finish after this many validations in a row with no new best, and "
         "export the best",
         minimum=1,
     )

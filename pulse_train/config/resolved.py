@@ -25,8 +25,10 @@ from pulse_train.config.output import (
     ValidationOptions,
 )
 from pulse_train.config.parallel import EngineOptions, ProcessOptions
+from pulse_train.config.rewards import RewardOptions
 from pulse_train.config.rope import RopeOptions
 from pulse_train.config.runs import TrainConfig
+from pulse_train.config.sampling import SamplingOptions
 
 
 class Part(Options):
@@ -99,8 +101,8 @@ class ResolvedCheckpoints(Part, CheckpointOptions):
 
 
 @dataclass(kw_only=True)
-class ResolvedValidation(Part, ValidationOptions):
-    """When the model is scored, and which prompts it answers then."""
+class ResolvedValidation(Part, ValidationOptions, RewardOptions, SamplingOptions):
+    """When the model is scored, with which rewards, and which prompts it answers then."""
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,6 @@
 """The configs of the commands that run a model on data."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from pulse_train.config.adapter import BaseOptions, LoraOptions
 from pulse_train.config.data import DataOptions
@@ -8,7 +8,7 @@ from pulse_train.config.megatron import IdleOptions, ShapeOptions, SynonymOption
 from pulse_train.config.model import ModelOptions, PrecisionOptions, RegularizationOptions
 from pulse_train.config.objective import ObjectiveOptions
 from pulse_train.config.optimizer import OptimizerOptions
-from pulse_train.config.options import Options, option
+from pulse_train.config.options import Options, flag, option
 from pulse_train.config.output import (
     CheckpointOptions,
     ReportOptions,
@@ -16,7 +16,9 @@ from pulse_train.config.output import (
     ValidationOptions,
 )
 from pulse_train.config.parallel import EngineOptions, ProcessOptions
+from pulse_train.config.rewards import RewardOptions
 from pulse_train.config.rope import RopeOptions
+from pulse_train.config.sampling import SamplingOptions
 from pulse_train.errors import UserError
 
 
@@ -30,8 +32,20 @@ class RunOptions(
     ProcessOptions,
     BaseOptions,
     ShapeOptions,
+    RewardOptions,
+    SamplingOptions,
 ):
     """What training and evaluation have in common."""
+
+    def refuse_settings_of_rewards(self) -> None:
+        """Call this if the run has no reward. It then samples nothing that these flags concern."""
+        for group in (SamplingOptions(), RewardOptions()):
+            for name, default in asdict(group).items():
+                if getattr(self, name) != default:
+                    raise UserError(
+                        f"{flag(name)} concerns the replies that --reward scores in `eval` and in "
+                        "validation, and no reward is given. Add one, or leave the flag out."
+                    )
 
 
 @dataclass(kw_only=True)
@@ -110,9 +124,14 @@ class TrainConfig(
 class EvalReportOptions(Options):
     """the report"""
 
-    worst: int = option(0, "list this many records with the highest loss", minimum=0)
-    compare_with: str | None = option(
-        None, "a second model, adapter, run or checkpoint to score on the data", "DIR_OR_HUB_ID"
+    worst: int = option(
+        0,
+        "list this many records with the highest loss; with --reward, also the replies with the "
+        "lowest reward, beside their prompts and the gold",
+        minimum=0,
+    )
+    compare_with: list[str] | None = option(
+        None, "other models, adapters, runs or checkpoints to score on the data", "DIR_OR_HUB_ID"
     )
     most_changed: int = option(
         5, "with --compare-with: list this many records whose loss differs most", minimum=0
@@ -121,10 +140,11 @@ class EvalReportOptions(Options):
 
 @dataclass(kw_only=True)
 class EvalConfig(RunOptions, EvalReportOptions):
-    """Print a model's loss and perplexity on data.
+    """Print a model's loss on data, and the rewards of its replies.
 
     example:
       pulse-train eval --model runs/first/model --data-path validation.jsonl
+      pulse-train eval --model runs/first --data-path validation.jsonl --reward exact_match
     """
 
     json: bool = option(False, "print one JSON object for each set")

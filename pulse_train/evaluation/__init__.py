@@ -1,1 +1,1 @@
-"""`pulse-train eval`: the loss of a model on data, for whole sets and for each record."""
+"""`pulse-train eval`: a model's loss and rewards on data, for whole sets and for each record."""

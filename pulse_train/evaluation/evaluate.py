@@ -4,7 +4,7 @@ Its `RankTrainer` has no engine, so there is no optimizer state and no second co
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from pulse_train.config.options import explicit
 from pulse_train.config.resolved import ResolvedConfig
 from pulse_train.config.runs import EvalConfig
 from pulse_train.data.dataset.account import left_out_warning
+from pulse_train.data.dataset.corpus import Corpus
 from pulse_train.data.dataset.loading import Datasets, load_data
 from pulse_train.data.readers.in_memory import GivenData
 from pulse_train.data.readers.sources import AllSources
@@ -23,19 +24,22 @@ from pulse_train.distributed.mesh import Mesh
 from pulse_train.distributed.world import World, join_world
 from pulse_train.errors import UserError
 from pulse_train.evaluation.record_losses import RecordLosses
+from pulse_train.evaluation.reply_scores import ReplyScorer, ReplyScores, score_without_loss
 from pulse_train.losses.objectives import choose_loss
 from pulse_train.losses.preference import SideSums
 from pulse_train.model.placement import WeightSource, placement_of
 from pulse_train.model.transformer import Transformer
 from pulse_train.planning.resolve import resolve_for_scoring
 from pulse_train.replies import LossFunction
-from pulse_train.results import Score
+from pulse_train.results import OtherModel, Score
+from pulse_train.rl.rewards import RewardFunction
 from pulse_train.run.downloads import fetch_model
 from pulse_train.run.newest_state import newest_model
 from pulse_train.trainer.rank_trainer import RankTrainer
 from pulse_train.trainer.reference_model import measure_missing, named_reference
 from pulse_train.trainer.setup import model_config_of
 from pulse_train.trainer.shared_data import find_shared_files, refuse_different_data
+from pulse_train.trainer.shared_rewards import SharedRewards
 from pulse_train.weights.model_source import ModelSource
 from pulse_train.weights.reference_weights import Reference
 
@@ -54,24 +58,41 @@ class _ModelAndData(NamedTuple):
     weights: WeightSource
     reference: Reference | None
     data: Datasets
+    #: None without rewards.
+    scorer: ReplyScorer | None
+
+
+class _Scored(NamedTuple):
+    """One model on one set."""
+
+    score: Score
+    losses: RecordLosses
+    replies: ReplyScores | None
 
 
 def evaluate_as_rank(
-    config: EvalConfig, loss_function: LossFunction | None = None, given: GivenData | None = None
+    config: EvalConfig,
+    loss_function: LossFunction | None = None,
+    given: GivenData | None = None,
+    reward_functions: Sequence[RewardFunction] = (),
 ) -> list[Score]:
-    """Score each set with `config.model`, and compare with `config.compare_with` if it is set."""
+    """Score each set with `config.model`, and with each model of `config.compare_with`."""
     if config.objective in WITH_REFERENCE and not config.reference_model:
         raise UserError(
             f"--objective {config.objective} compares two models. Name the one that training "
             "started from with --reference-model."
         )
+    names = config.compare_with or []
     with join_world(config) as world, ExitStack() as stack:
+        rewards = stack.enter_context(SharedRewards(config, world, reward_functions))
         source = stack.enter_context(newest_model(config, world))
-        other = None
-        if config.compare_with:
-            with _naming_compare_with():
-                options, already_said = _options_of_other_model(config), source.folders.notes
-                other = stack.enter_context(newest_model(options, world, already_said))
+        other_sources = []
+        with _naming_compare_with():
+            for name in names:
+                options, already_said = _options_of_other_model(config, name), source.folders.notes
+                other_sources.append(
+                    stack.enter_context(newest_model(options, world, already_said))
+                )
         files = find_shared_files(config, world, given)
         with world.together():
             layout = Layout(
@@ -80,28 +101,41 @@ def evaluate_as_rank(
                 expert=config.expert_model_parallel_size,
                 context=config.context_parallel_size,
             )
-            length = min(source.seq_length(), (other or source).seq_length())
-        # Both models are checked before the first one is scored.
-        first = _prepare(config, source, length, layout, files, world)
+            length = min(each.seq_length() for each in (source, *other_sources))
+        # All models are checked before the first one is scored.
+        first = _prepare(config, source, length, layout, files, world, rewards)
         refuse_different_data(first.data, world, given)
         with _naming_compare_with():
-            second = _prepare(config, other, length, layout, files, world) if other else None
+            others = [
+                _prepare(config, each, length, layout, files, world, rewards)
+                for each in other_sources
+            ]
         mesh = Mesh(world, layout, config.sequence_parallel)
-        by_record = bool(config.worst or config.compare_with)
-        ours = _score(first, mesh, loss_function, by_record)
-        scores = [replace(score, worst=records.worst(config.worst)) for score, records in ours]
-        if second is None:
-            return scores
-        name, theirs = str(config.compare_with), _score(second, mesh, loss_function, by_record)
-        return [
-            replace(score, comparison=own.compare(others, name, config.most_changed))
-            for score, (_, own), (_, others) in zip(scores, ours, theirs, strict=True)
+        ours = _score(first, mesh, loss_function, config)
+        theirs = [_score(each, mesh, loss_function, config) for each in others]
+    scores = []
+    for own, *rivals in zip(ours, *theirs, strict=True):
+        compared = [
+            _compare(own, rival, name, config.most_changed)
+            for rival, name in zip(rivals, names, strict=True)
         ]
+        comparison = compared[0].comparison if compared else None
+        scores.append(replace(own.score, comparison=comparison, others=compared))
+    return scores
 
 
-def _options_of_other_model(config: EvalConfig) -> EvalConfig:
+def _compare(own: _Scored, other: _Scored, name: str, most_changed: int) -> OtherModel:
+    comparison, differences = None, {}
+    if own.score.has_loss and other.score.has_loss:
+        comparison = own.losses.compare(other.losses, name, most_changed)
+    if own.replies and other.replies:
+        differences = own.replies.tally.differences(other.replies.tally)
+    return OtherModel(name, other.score, comparison, differences)
+
+
+def _options_of_other_model(config: EvalConfig, name: str) -> EvalConfig:
     kept = {key: value for key, value in explicit(config).items() if key not in _OF_THE_FIRST_MODEL}
-    kept["model"] = config.compare_with
+    kept["model"] = name
     return EvalConfig(**kept)
 
 
@@ -120,11 +154,24 @@ def _prepare(
     layout: Layout,
     files: AllSources,
     world: World,
+    rewards: SharedRewards,
 ) -> _ModelAndData:
     with world.together():
         config = resolve_for_scoring(options, source, world.device, seq_length)
         layout.check(source.spec.shape._replace(layers=1), training=False)
-        data = load_data(config.data, source.tokenizer, seq_length, files)
+        data = load_data(
+            config.data,
+            source.tokenizer,
+            seq_length,
+            files,
+            with_rewards="all" if rewards else "none",
+        )
+    scorer, prompts_account = None, []
+    if rewards:
+        if "data" in data.valid | data.test:
+            raise UserError("Two sets are called data. Name one otherwise, with NAME=PATH.")
+        scorer = ReplyScorer(rewards, config, source, data.template, world)
+        prompts_account = scorer.read(dict(_sets_of(data)), files)
     fetch_model(source, world)
     with world.together():
         weights = source.weights
@@ -132,33 +179,44 @@ def _prepare(
     reference = named_reference(name, source, world) if name else None
     for line in data.describe():
         world.print(line.replace("train:", "data:", 1), file=sys.stderr)
-    world.print(*left_out_warning(data.corpora().values()), file=sys.stderr)
-    return _ModelAndData(config, source, weights, reference, data)
+    world.print(*left_out_warning(data.corpora().values()), *prompts_account, file=sys.stderr)
+    return _ModelAndData(config, source, weights, reference, data, scorer)
+
+
+def _sets_of(data: Datasets) -> list[tuple[str, Corpus]]:
+    return [("data", data.train), *data.valid.items(), *data.test.items()]
 
 
 def _score(
-    scored: _ModelAndData, mesh: Mesh, loss_function: LossFunction | None, by_record: bool
-) -> list[tuple[Score, RecordLosses]]:
+    scored: _ModelAndData, mesh: Mesh, loss_function: LossFunction | None, options: EvalConfig
+) -> list[_Scored]:
     """Score each set. The model is freed on return, so two are never in memory at once."""
     config, data = scored.config, scored.data
     model = Transformer(model_config_of(scored.source, config, mesh))
     reference_sums: dict[int, SideSums] = {}
     loss = choose_loss(config.objective, reference_sums, loss_function)
     trainer = RankTrainer(model, loss, config, mesh)
-    sets = [("data", data.train), *data.valid.items(), *data.test.items()]
+    sets = _sets_of(data)
     if scored.reference:
         _load(model, scored.reference.weights)
         everything = [(corpus, range(corpus.example_bounds[-1])) for _, corpus in sets]
         for _ in measure_missing(trainer, everything, reference_sums):
             pass
     _load(model, scored.weights)
+    by_record = options.worst or options.compare_with
     results = []
     for name, corpus in sets:
-        batches = trainer.scoring_batches(corpus)
-        records = RecordLosses(corpus, data.template, loss, mesh)
-        score = trainer.score(name, records.watching(batches) if by_record else batches)
+        batches = trainer.scoring_batches(corpus) if len(corpus) else iter(())
+        losses = RecordLosses(corpus, data.template, loss, mesh)
+        score = trainer.score(name, losses.watching(batches) if by_record else batches)
+        replies = scored.scorer.score(trainer, name, worst=options.worst) if scored.scorer else None
+        if replies:
+            mesh.world.print(*replies.warnings(), file=sys.stderr)
+            score = score or score_without_loss(name)
+            score = replace(score, rewards=replies.tally.scores(), worst_replies=replies.worst())
         if score is not None:
-            results.append((score, records))
+            score = replace(score, worst=losses.worst(options.worst))
+            results.append(_Scored(score, losses, replies))
     return results
 
 

@@ -14,6 +14,7 @@ from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.launch.environment import in_notebook
 from pulse_train.printing import visible
 from pulse_train.results import Score
+from pulse_train.rl.reward_tally import describe_rewards
 
 _REWARDS = ("reward_accuracy", "reward_margin")
 _IMBALANCE = "expert_imbalance"
@@ -66,6 +67,12 @@ class Console:
 
     def score(self, split: str, iteration: int, score: Score) -> None:
         which = "" if score.name == split else f" ({score.name})"
+        if score.has_loss:
+            self._print_loss(split, which, iteration, score)
+        for line in describe_rewards(score.rewards):
+            self.print(f"{split} reward{which} at iteration {iteration}: {line}")
+
+    def _print_loss(self, split: str, which: str, iteration: int, score: Score) -> None:
         if self._reports.log_format == "short":
             values = {"perplexity": score.perplexity, **score.metrics}
             shown = [key for key in ("perplexity", *_REWARDS) if key in values]

@@ -72,9 +72,14 @@ class Reporter(NullReporter):
         with _stop_on_broken_pipe():
             self._console.score(split, iteration, score)
         series = split if score.name == split else f"{split}/{score.name}"
-        self._track(
-            series, {key: line[key] for key in ("iteration", "loss", "perplexity", *score.metrics)}
-        )
+        numbers = {key: line[key] for key in ("iteration", "loss", "perplexity", *score.metrics)}
+        numbers["rewards"] = {
+            name: reward["metrics"]
+            | reward["pass_at"]
+            | {key: reward[key] for key in ("mean", "standard_error", "failed")}
+            for name, reward in line.get("rewards", {}).items()
+        }
+        self._track(series, numbers)
         self._notify({"split": split} | finite(line))
 
     def samples(self, iteration: int, replies: list[SampleReply]) -> None:

@@ -155,7 +155,8 @@ def _call(
     function: Callable[..., Any], count: int, arguments: dict[str, Any], runner: asyncio.Runner
 ) -> CallResult:
     """Call `function` for `count` replies. Of `arguments`, it gets those that it takes."""
-    extra, metrics = defaultdict(list), defaultdict(list)
+    extra: dict[str, list[str]] = defaultdict(list)
+    metrics: dict[str, list[float]] = defaultdict(list)
     arguments["log_extra"] = lambda column, values: extra[str(column)].extend(map(str, values))
     arguments["log_metric"] = lambda name, value: metrics[str(name)].append(float(value))
     parameters = _parameters_of(function)

@@ -90,7 +90,8 @@ class Rewards:
     def __init__(self, options: RewardOptions, functions: Sequence[RewardFunction] = ()) -> None:
         self.names = reward_names(options, functions)
         self._weights = dict(zip(self.names, _weights(options, len(self.names)), strict=True))
-        sources = [*map(_checked_source, options.reward), *map(_pickled, functions)]
+        sources: list[str | bytes] = [_checked_source(source) for source in options.reward]
+        sources += map(_pickled, functions)
         self._builtin = set(options.reward) & BUILTIN_REWARDS.keys()
         self._columns: set[str] = set()
         #: For each reward that has never worked: the records on which it has hung or crashed.

@@ -26,7 +26,7 @@ from pulse_train.errors import UserError
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.placement import WeightSource
 from pulse_train.replies import LossFunction
-from pulse_train.results import TrainResult
+from pulse_train.results import LOSS, TrainResult
 from pulse_train.run.checkpoints import CheckpointContents, CheckpointSaver
 from pulse_train.run.directory import RunDirectory, StartConditions, writing
 from pulse_train.run.downloads import fetch_model
@@ -107,21 +107,29 @@ class Run:
         change = change_of_rope_flags(checkpoint.manifest, self.identity, self.config)
         return [f"They were trained {change}."] if change else []
 
-    def plan(self, total: int, validation: str | None = None) -> None:
+    def plan(self, total: int, validation: str | None = None, metric: str = LOSS) -> None:
         """Find out whether any of `total` steps are left. Call this before `begin`.
 
-        `validation` is the fingerprint of the data that chooses the best checkpoint.
+        `validation` is the fingerprint of the data on which `metric` chooses the best checkpoint.
         """
         progress, own, before = self.progress, self.resume.own, self.resume.manifest
         self._total = total
         self.identity.validation = validation
-        has_scores = progress.validation_loss is not None
+        has_scores = progress.validation_value is not None
         if own and progress.iteration >= total:
             self.idle = True
             self._notes = [
                 f"This run has taken {progress.iteration} steps and has none left. To train "
                 "more, raise --epochs or --train-iters; to try other flags, choose a new --save."
             ]
+        elif progress.metric != metric:
+            if has_scores:
+                self._notes.append(
+                    f"--metric-for-best-model has changed from {progress.metric} to {metric}, so "
+                    "the search for the best step starts afresh."
+                )
+            progress.forget_validation()
+            progress.metric = metric
         elif has_scores and before and validation_has_changed(before, self.identity, self.config):
             progress.forget_validation()
             self._notes.append(
@@ -231,9 +239,9 @@ class Run:
         progress = self.progress
         if self._options.save is None:
             return None
+        if progress.improved:
+            progress.best, progress.best_value = progress.iteration, progress.validation_value
         if self._saved_step != progress.iteration:
-            if progress.improved:
-                progress.best, progress.best_loss = progress.iteration, progress.validation_loss
             if self.world.broadcast(self.directory.status == "finished"):
                 # A user's loop has gone on after `export`, so `model/` is no longer the result.
                 self._set_status("running")

@@ -1,22 +1,25 @@
 """The public `train` and `evaluate`. They start any ranks, and import torch only in a rank."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from pulse_train.config.output import require_save
-from pulse_train.config.runs import EvalConfig, TrainConfig
-from pulse_train.data.readers.in_memory import GivenData, given_data
+from pulse_train.config.runs import EvalConfig, RunOptions, TrainConfig
+from pulse_train.data.readers.in_memory import given_data
 from pulse_train.errors import TrainingError, UserError
-from pulse_train.launch.environment import command_process, starts_ranks
+from pulse_train.launch.environment import WORKSPACE, command_process, starts_ranks
 from pulse_train.launch.openmp import limit_spinning
 from pulse_train.launch.relay import ask_parent, parent_answers
 from pulse_train.launch.signals import StopMonitor
 from pulse_train.launch.spawn import received_arguments, run_command, send_result
 from pulse_train.replies import LossFunction
 from pulse_train.results import Score, TrainResult
+from pulse_train.rl.rewards import RewardFunction, reward_names
 from pulse_train.trainer.arguments import Config, checked_config
+from pulse_train.training.best_metric import best_metric
 from pulse_train.training.callbacks import Callback, Callbacks, RemoteCallbacks
 
 
@@ -27,6 +30,7 @@ def train(
     valid_data: Any = None,
     callbacks: Iterable[Callback] | None = None,
     loss: LossFunction | None = None,
+    reward: RewardFunction | Sequence[RewardFunction] = (),
 ) -> TrainResult:
     """Do what `pulse-train train` does: start or resume the run in `config.save`.
 
@@ -42,22 +46,28 @@ def train(
     True, the run finishes there. If one raises, the run is saved first.
 
     `loss` replaces the objective's loss. It takes an example's `Reply`, or a pair's two.
+
+    `reward` is a function in TRL's signature, or a list of them. They score validation, after the
+    config's rewards. Each runs in a process of its own.
     """
     config = _checked(TrainConfig, config, "train_data", train_data, loss)
+    functions = _reward_functions(config, reward)
+    if WORKSPACE not in os.environ:
+        best_metric(config, reward_names(config, functions))
     require_save(config)
     listeners = RemoteCallbacks(ask_parent) if parent_answers() else Callbacks(callbacks or ())
     limit_spinning()
     with given_data("train_data", train_data, valid_data) as given:
         if config.nproc and starts_ranks(config.nproc):
-            result = _train_on_new_ranks(config, config.nproc, loss, given, listeners)
+            result = _train_on_new_ranks(config, config.nproc, (loss, given, functions), listeners)
         else:
             monitor = StopMonitor(config.exit_duration_in_mins)
             with monitor.before_training():
                 from pulse_train.training.train import train_as_rank
 
                 received = received_arguments()
-                loss, given = received or (loss, given)
-                result = train_as_rank(config, monitor, loss, given, listeners)
+                loss, given, functions = received or (loss, given, functions)
+                result = train_as_rank(config, monitor, loss, given, listeners, functions)
             if received:
                 send_result(result)
                 return result  # The process that has started this rank raises a callback's error.
@@ -66,18 +76,26 @@ def train(
 
 
 def evaluate(
-    config: EvalConfig | str | PathLike[str], *, data: Any = None, loss: LossFunction | None = None
+    config: EvalConfig | str | PathLike[str],
+    *,
+    data: Any = None,
+    loss: LossFunction | None = None,
+    reward: RewardFunction | Sequence[RewardFunction] = (),
 ) -> list[Score]:
-    """Score `data` or `config.data_path`, under the name `data`, and then each validation set."""
+    """Score `data` or `config.data_path`, under the name `data`, and then each validation set.
+
+    `reward` is a function in TRL's signature, or a list of them, as for `train`.
+    """
     config = _checked(EvalConfig, config, "data", data, loss)
+    functions = _reward_functions(config, reward)
     limit_spinning()
     with given_data("data", data) as given:
         if config.nproc and starts_ranks(config.nproc):
-            return run_command("eval", config, config.nproc, (loss, given))
+            return run_command("eval", config, config.nproc, (loss, given, functions))
         from pulse_train.evaluation.evaluate import evaluate_as_rank
 
-        loss, given = received_arguments() or (loss, given)
-        scores = evaluate_as_rank(config, loss, given)
+        loss, given, functions = received_arguments() or (loss, given, functions)
+        scores = evaluate_as_rank(config, loss, given, functions)
     send_result(scores)
     return scores
 
@@ -94,16 +112,28 @@ def _checked(
     return config
 
 
+def _reward_functions(config: RunOptions, reward: Any) -> list[RewardFunction]:
+    """Return the argument `reward` as a list. Refuse flags that need a reward if there is none."""
+    functions = list(reward) if isinstance(reward, list | tuple) else [reward]
+    functions = [function for function in functions if function is not None]
+    for function in functions:
+        if not callable(function):
+            raise UserError(
+                f"The argument reward takes functions, not {function!r:.100}. A name or a file "
+                "goes to the config's reward."
+            )
+    # A rank of `nproc` is yet to get the functions. Its parent has made the checks.
+    if not (config.reward or functions or WORKSPACE in os.environ):
+        config.refuse_settings_of_rewards()
+    return functions
+
+
 def _train_on_new_ranks(
-    config: TrainConfig,
-    nproc: int,
-    loss: LossFunction | None,
-    given: GivenData,
-    callbacks: Callbacks,
+    config: TrainConfig, nproc: int, arguments: tuple[Any, ...], callbacks: Callbacks
 ) -> TrainResult:
     answer = callbacks.notify if callbacks.functions else None
     try:
-        return run_command("train", config, nproc, (loss, given), answer)
+        return run_command("train", config, nproc, arguments, answer)
     except TrainingError as error:
         from pulse_train.run.directory import record_failure
 

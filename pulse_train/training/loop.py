@@ -1,15 +1,17 @@
 """The built-in training loop, which `pulse-train train` and Megatron scripts share."""
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
 from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.reporting.reporter import NullReporter, Reporter
 from pulse_train.results import TrainResult
+from pulse_train.rl.rewards import RewardError
 from pulse_train.run.run import Run
 from pulse_train.trainer.rank_trainer import RankTrainer
 from pulse_train.training.callbacks import Callbacks
+from pulse_train.training.reward_validation import RewardValidation
 from pulse_train.training.sample_replies import SampleReplies
 from pulse_train.training.sources import ExampleSource
 from pulse_train.training.stopping import Stopping
@@ -24,6 +26,7 @@ def train_loop(
     monitor: StopMonitor,
     callbacks: Callbacks,
     replies: SampleReplies | None = None,
+    rewards: RewardValidation | None = None,
 ) -> TrainResult:
     """Take the steps that are left, then validate, save, test and export.
 
@@ -31,10 +34,13 @@ def train_loop(
     """
     config, progress, total = trainer.config, trainer.progress, source.total_steps
     reporter = _open_reporter(run, total, callbacks)
-    validation = Validation(trainer, source, replies, reporter, monitor)
+    validation = Validation(trainer, source, replies, reporter, monitor, rewards)
     stopping = Stopping(config.stopping, total, progress, callbacks, trainer.world)
 
     with monitor.during_training(), closing(reporter), run.saving(), closing(source):
+        if validation.was_cut_short:
+            validation.validate()
+            run.save(trainer.engine)  # The checkpoint exists. This notes whether it is the best.
         validation.before_training()
         stopping.hear_callbacks()
         while not stopping.finished:
@@ -55,7 +61,8 @@ def train_loop(
 
             stop_requests = list(step.stop_requests)
             if validation.due:
-                validation.validate()
+                with _saving_if_a_reward_fails(trainer, run, reporter):
+                    stop_requests += validation.validate(may_pause=True)
                 stop_requests += validation.sample_replies()
             pause = stopping.reason_to_pause(stop_requests)
             if pause is not None:
@@ -80,6 +87,19 @@ def _open_reporter(run: Run, total: int, callbacks: Callbacks) -> NullReporter:
                 run.config, run.directory, world.size, run.progress, total, callbacks.notify
             )
     return reporter
+
+
+@contextmanager
+def _saving_if_a_reward_fails(
+    trainer: RankTrainer, run: Run, reporter: NullReporter
+) -> Iterator[None]:
+    """A broken reward, such as a judge that is down, must not cost the steps so far."""
+    try:
+        yield
+    except RewardError:
+        if run.save(trainer.engine):
+            reporter.print(f"Step {run.progress.iteration} is saved. The same command resumes.")
+        raise
 
 
 def _checkpoint_is_due(run: Run) -> bool:
@@ -107,7 +127,8 @@ def _finish(
     early_finish: str | None,
 ) -> TrainResult:
     """Validate and save the last step. Then test and export its weights, or the best."""
-    validation.validate()
+    with _saving_if_a_reward_fails(trainer, run, reporter):
+        validation.validate()
     run.save(trainer.engine)
     validation.sample_replies()
     exported_step = run.final.load_weights(trainer.engine)

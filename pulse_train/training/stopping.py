@@ -2,7 +2,7 @@
 
 A run that *pauses* is saved, and the same command resumes it: after a signal, a time limit,
 `--exit-interval` or a callback's error. A run that *finishes early* is tested and exported: when
-the validation loss no longer improves, or when a callback asks for it.
+the validation no longer improves, or when a callback asks for it.
 """
 
 from collections.abc import Iterable

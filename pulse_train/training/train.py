@@ -1,6 +1,7 @@
 """What each rank of `pulse-train train` does before and after the loop."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pulse_train.config.objective import WITH_REFERENCE
@@ -10,6 +11,7 @@ from pulse_train.data.dataset.batch_sizes import BatchSizes
 from pulse_train.data.dataset.loading import Datasets, load_data
 from pulse_train.data.dataset.sampler import StepSampler
 from pulse_train.data.readers.in_memory import GivenData
+from pulse_train.data.readers.sources import AllSources
 from pulse_train.errors import UserError
 from pulse_train.launch.signals import StopMonitor, StopReason
 from pulse_train.losses.objectives import choose_loss
@@ -18,7 +20,8 @@ from pulse_train.planning.advice import patience_warning
 from pulse_train.planning.run_length import total_steps
 from pulse_train.planning.summary import print_summary
 from pulse_train.replies import LossFunction
-from pulse_train.results import TrainResult
+from pulse_train.results import LOSS, TrainResult
+from pulse_train.rl.rewards import RewardFunction
 from pulse_train.run.directory import writing
 from pulse_train.run.run import Run
 from pulse_train.trainer.frozen_tokens import check_frozen_tokens
@@ -27,8 +30,11 @@ from pulse_train.trainer.record_trainer import RecordTrainer
 from pulse_train.trainer.reference_model import ReferenceModel
 from pulse_train.trainer.setup import RunSetup, set_up
 from pulse_train.trainer.shared_data import find_shared_files, refuse_different_data
+from pulse_train.trainer.shared_rewards import SharedRewards
+from pulse_train.training.best_metric import best_metric
 from pulse_train.training.callbacks import Callbacks
 from pulse_train.training.loop import train_loop
+from pulse_train.training.reward_validation import RewardValidation
 from pulse_train.training.sample_prompts import read_prompts
 from pulse_train.training.sample_replies import SampleReplies
 from pulse_train.training.sources import DatasetSource
@@ -40,13 +46,15 @@ def train_as_rank(
     loss_function: LossFunction | None = None,
     given: GivenData | None = None,
     callbacks: Callbacks | None = None,
+    reward_functions: Sequence[RewardFunction] = (),
 ) -> TrainResult:
     """Start or resume the run of `config`, as one of its ranks."""
     RecordTrainer.refuse_if_one_is_open()
     with set_up(config, choose_layout=True) as setup:
-        result = _train(setup, monitor, loss_function, given, callbacks or Callbacks())
-        free_memory(setup.model_config)
         world = setup.mesh.world
+        with SharedRewards(setup.config.validation, world, reward_functions) as rewards:
+            result = _train(setup, monitor, loss_function, given, callbacks or Callbacks(), rewards)
+        free_memory(setup.model_config)
         history = setup.directory.history() if world.rank == 0 else []
         return replace(result, history=world.broadcast(history))
 
@@ -57,9 +65,14 @@ def _train(
     loss_function: LossFunction | None,
     given: GivenData | None,
     callbacks: Callbacks,
+    rewards: SharedRewards,
 ) -> TrainResult:
     config, world = setup.config, setup.mesh.world
-    data, sampler = _load_data(setup, given)
+    files = find_shared_files(config.data, world, given)
+    data, sampler = _load_data(setup, files, given, with_rewards=bool(rewards))
+    metric = best_metric(config.validation, rewards.names)
+    _refuse_best_without_validation(config, data, metric)
+    by_reward = RewardValidation(setup, rewards, data, files) if rewards else None
     prompts = read_prompts(config.validation.sample_prompts, config.data, data, world)
     run = open_run(
         setup,
@@ -68,7 +81,10 @@ def _train(
         loss_function,
         data.train.fingerprint_by_samples,
     )
-    total = _plan(setup, run, data, sampler)
+    validation = next((corpus.fingerprint for corpus in data.valid.values()), None)
+    if by_reward and metric != LOSS:
+        validation = by_reward.fingerprint(metric)
+    total = _plan(setup, run, data, sampler, validation, metric)
     earlier = run.earlier_result({name: corpus.fingerprint for name, corpus in data.test.items()})
     if earlier:
         return earlier
@@ -89,18 +105,26 @@ def _train(
                 return _pause_in_reference_pass(run, stop)
         replies = SampleReplies(prompts, data.template, trainer, setup)
         schedule = Schedule.of(setup.config, total).learning_rate
-        result = train_loop(trainer, run, source, schedule, monitor, callbacks, replies)
+        result = train_loop(trainer, run, source, schedule, monitor, callbacks, replies, by_reward)
     callbacks.agree(world)  # One may have failed on the last scores.
     return result
 
 
-def _load_data(setup: RunSetup, given: GivenData | None) -> tuple[Datasets, StepSampler]:
+def _load_data(
+    setup: RunSetup, files: AllSources, given: GivenData | None, with_rewards: bool
+) -> tuple[Datasets, StepSampler]:
     options, world = setup.config.data, setup.mesh.world
-    files = find_shared_files(options, world, given)
     with world.together():
         BatchSizes.of(options)  # A mistake in the ramp-up should not wait for the tokenizer.
         tokenizer, date = setup.model_source.tokenizer, setup.resume.template_date
-        data = load_data(options, tokenizer, options.seq_length, files, date)
+        data = load_data(
+            options,
+            tokenizer,
+            options.seq_length,
+            files,
+            date,
+            "held out" if with_rewards else "none",
+        )
         sampler = StepSampler(
             data.train,
             options.seq_length,
@@ -109,24 +133,39 @@ def _load_data(setup: RunSetup, given: GivenData | None) -> tuple[Datasets, Step
             options.rampup_batch_size,
         )
     refuse_different_data(data, world, given)
-    _refuse_best_without_validation(setup.config, data)
     world.print(*data.describe())
     if data.train.weights:
         world.print(f"The weights are shares of the {data.train.weighed_by}.")
     return data, sampler
 
 
-def _refuse_best_without_validation(config: ResolvedConfig, data: Datasets) -> None:
+def _refuse_best_without_validation(config: ResolvedConfig, data: Datasets, metric: str) -> None:
     validates = data.valid and config.validation.eval_iters != 0
     if config.checkpoints.load_best_model_at_end and not validates:
         patience = config.stopping.early_stopping_patience
         asks = "--early-stopping-patience" if patience else "--load-best-model-at-end"
         fix = "--eval-iters 0 turns it off" if data.valid else "give --valid-data-path or --split"
         raise UserError(f"{asks} needs validation: {fix}.")
+    for name, corpus in list(data.valid.items())[:1]:
+        if config.checkpoints.load_best_model_at_end and metric == LOSS and not len(corpus):
+            raise UserError(
+                f"The best step is chosen by the loss on {name}, which has no gold replies. Give "
+                "--metric-for-best-model reward."
+            )
 
 
-def _plan(setup: RunSetup, run: Run, data: Datasets, sampler: StepSampler) -> int:
-    """Work out the run's number of steps, and tell the user what is about to be trained."""
+def _plan(
+    setup: RunSetup,
+    run: Run,
+    data: Datasets,
+    sampler: StepSampler,
+    validation: str | None,
+    metric: str,
+) -> int:
+    """Work out the run's number of steps, and tell the user what is about to be trained.
+
+    `validation` is the fingerprint of the data on which `metric` chooses the best step.
+    """
     world, path = run.world, run.directory.path
     with world.together():
         warnings = check_frozen_tokens(
@@ -134,8 +173,7 @@ def _plan(setup: RunSetup, run: Run, data: Datasets, sampler: StepSampler) -> in
         )
         world.print(*warnings, file=sys.stderr)
         total = total_steps(setup.config.optimizer, setup.config.data, sampler, run.progress)
-        first_validation = next(iter(data.valid.values()), None)
-        run.plan(total, None if first_validation is None else first_validation.fingerprint)
+        run.plan(total, validation, metric)
         if not run.idle:
             print_summary(
                 setup.config,

@@ -45,6 +45,9 @@ def broken_options(old, new):
         if name == "overlong":
             # And this one: by default, no reply is trained without its prompt.
             option = option | {"default": "auto"}
+        if name == "compare_with":
+            # And this one: it takes several models, and still one.
+            option = option | {"many": True}
         if name not in new:
             yield f"{name} is gone"
         else:

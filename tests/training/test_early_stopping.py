@@ -70,7 +70,7 @@ def test_a_new_best_starts_the_count_again_and_the_first_validation_does_not_cou
     for progress.iteration, loss in enumerate([1.0, 5.0, 6.0, 4.0, 4.0, float("nan")]):
         progress.record_validation(loss)
         if progress.improved:
-            progress.best, progress.best_loss = progress.iteration, loss
+            progress.best, progress.best_value = progress.iteration, loss
         counts.append(progress.validations_since_best)
     assert counts == [0, 0, 1, 0, 1, 2]
 

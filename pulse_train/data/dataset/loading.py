@@ -3,10 +3,11 @@
 import datetime
 import json
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
 from pulse_train.config.data import DataOptions, split_shares
 from pulse_train.data.dataset.account import account, describe, set_aside
@@ -39,7 +40,9 @@ class Datasets:
     test: dict[str, Corpus]
 
     def corpora(self) -> dict[str, Corpus]:
-        return {"train": self.train, **self.valid, **self.test}
+        """The sets that have samples. One that is only for rewards may have none."""
+        every = {"train": self.train, **self.valid, **self.test}
+        return {name: corpus for name, corpus in every.items() if len(corpus)}
 
     @property
     def has_token_weights(self) -> bool:
@@ -68,10 +71,14 @@ def load_data(
     seq_length: int,
     found: AllSources | None = None,
     date: datetime.date | None = None,
+    with_rewards: Literal["none", "held out", "all"] = "none",
 ) -> Datasets:
     """Read, tokenize and fit the data. Any number of processes may do so at once.
 
     A template that writes the date writes `date`, or else the day of tokenizing.
+
+    In the sets that are scored `with_rewards`, a record needs no reply. So no record of theirs is
+    refused here, and they may be empty. The caller finds the faulty ones as it reads the prompts.
     """
     training, valid_sources, test_sources = found or find_sources(options)
     names = ["train", *valid_sources, *test_sources]
@@ -85,9 +92,11 @@ def load_data(
     template = _template(options, tokenizer, training, list(folders.values()), date)
     dropout = BpeDropout(tokenizer, options.bpe_dropout) if options.bpe_dropout else None
 
-    with closing(RecordEncoder(template, options)) as encoder:
+    lenient = replace(options, skip_bad_records=True) if with_rewards != "none" else options
+    with closing(RecordEncoder(template, lenient if with_rewards == "all" else options)) as encoder:
         selections_of = partial(_selections, folders=folders, encoder=encoder, options=options)
         train = selections_of(training)
+        encoder.options = lenient
         valid = {name: selections_of(sources) for name, sources in valid_sources.items()}
         test = {name: selections_of(sources) for name, sources in test_sources.items()}
     if len({selection.source.weight is None for selection in train}) > 1:
@@ -108,7 +117,8 @@ def load_data(
 
     def corpus(name: str, selections: list[SourceSelection]) -> Corpus:
         own_dropout = dropout if name == "train" else None
-        if options.judgements:
+        has_records = any(len(part.chosen) for each in selections for part in each.parts)
+        if options.judgements and has_records:
             loaded: Corpus = PreferenceCorpus(
                 selections, seq_length + 1, paired=options.judgements == "pairs"
             )
@@ -116,7 +126,8 @@ def load_data(
             loaded = Corpus(selections, seq_length + 1, options.overlong, own_dropout)
         if own_dropout and loaded.has_token_weights:
             raise UserError("--bpe-dropout changes tokens that have weights here. Leave it out.")
-        _refuse_empty(name, loaded)
+        if with_rewards == "none" or (with_rewards == "held out" and name == "train"):
+            _refuse_empty(name, loaded)
         return loaded
 
     return Datasets(

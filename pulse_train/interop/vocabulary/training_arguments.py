@@ -40,6 +40,13 @@ scheduler = choice(
 )
 
 
+def _greater_is_better(settings: Settings, name: str) -> Meaning:
+    is_loss = settings.get("metric_for_best_model", default="loss") in ("loss", "eval_loss")
+    if bool(settings.word(name)) != is_loss:
+        return Meaning()
+    return refused("The best model has the lowest validation loss, or the highest reward.")
+
+
 def _scheduler_arguments(settings: Settings, name: str) -> Meaning:
     arguments = settings.section(name)
     others = sorted(set(arguments.values) - {"min_lr", "min_lr_rate"})
@@ -197,9 +204,9 @@ TERMS: dict[str, Term] = {
         refused("--tensor-model-parallel-size and --context-parallel-size set the layout.")
     ),
     "metric_for_best_model": only(
-        "loss", "eval_loss", otherwise=refused("The best model has the lowest validation loss.")
+        "loss", "eval_loss", otherwise=refused("The metrics are the loss, and those of --reward.")
     ),
-    "greater_is_better": if_on(refused("The best model has the lowest validation loss.")),
+    "greater_is_better": _greater_is_better,
     **each(
         """per_device_eval_batch_size eval_accumulation_steps eval_on_start eval_do_concat_batches
         eval_use_gather_object batch_eval_metrics prediction_loss_only include_for_metrics do_eval

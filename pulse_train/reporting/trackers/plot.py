@@ -1,4 +1,4 @@
-"""Draws `progress.svg`, the loss and the throughput, from the run's metric files."""
+"""Draws `progress.svg`, the loss, any rewards and the throughput, from the run's metric files."""
 
 import io
 import json
@@ -71,16 +71,20 @@ def panels(run: Path) -> list[Panel]:
         seconds = sum(step["step_time_s"] for step in steps)
         for key, curve in rates.items():
             curve.append((middle, sum(step[key] for step in steps) / seconds))
-    held_out = defaultdict(list)
+    held_out, rewards = defaultdict(list), defaultdict(list)
     for scores in _sample_lines(run / "eval.jsonl"):
         for score in scores:
             split, name = score["split"], score["name"]
+            label = split if name == split else f"{split}: {name}"
             if score["loss"] is not None:
-                label = split if name == split else f"{split}: {name}"
                 held_out[label].append((score["iteration"], score["loss"]))
+            for reward, values in score.get("rewards", {}).items():
+                if values["mean"] is not None:
+                    rewards[f"{label}: {reward}"].append((score["iteration"], values["mean"]))
     speed = {"all": rates["tokens"], "supervised": rates["supervised_tokens"]}
     return [
         Panel("Loss", {"training": loss, **held_out}),
+        *([Panel("Reward", dict(rewards))] if rewards else []),
         Panel("Tokens a second", speed, from_zero=True),
     ]
 
@@ -92,7 +96,7 @@ def _draw(title: str, panels: list[Panel]) -> bytes:
 
     # The user's matplotlib settings do not apply in this block, and they return after it.
     with style.context(["default", "tableau-colorblind10", _STYLE]):
-        figure, svg = Figure(figsize=(10, 7)), io.BytesIO()
+        figure, svg = Figure(figsize=(10, 3.5 * len(panels))), io.BytesIO()
         figure.subplots_adjust(left=0.09, right=0.74, bottom=0.08, top=0.89, hspace=0.25)
         figure.suptitle(_printable(title), x=0.09, ha="left", weight="bold")
         for axes, panel in zip(figure.subplots(len(panels), sharex=True), panels, strict=True):

@@ -1,0 +1,45 @@
+"""Which number of a validation chooses the best step: the loss, a reward's mean, or its pass@k."""
+
+from collections.abc import Sequence
+
+from pulse_train.config.resolved import ResolvedValidation
+from pulse_train.config.runs import TrainConfig
+from pulse_train.errors import UserError, did_you_mean
+from pulse_train.results import LOSS, Score
+from pulse_train.rl.reward_tally import reported_ks
+from pulse_train.rl.rewards import TOTAL
+
+
+def best_metric(options: TrainConfig | ResolvedValidation, rewards: Sequence[str]) -> str:
+    """The meaning of `--metric-for-best-model`, as `loss`, `NAME` or `NAME/pass@K`.
+
+    `rewards` are the names of the run's rewards.
+    """
+    known = {LOSS: LOSS}
+    if rewards:
+        has_sum = len(rewards) > 1 or options.reward_weights
+        known[TOTAL] = TOTAL if has_sum else rewards[0]
+    for name in rewards:
+        passes = [f"{name}/pass@{k}" for k in reported_ks(options.num_generations)]
+        known |= {metric: metric for metric in (name, *passes)}
+    asked = options.metric_for_best_model
+    # transformers and TRL write `eval_loss` and `eval_rewards/NAME/mean`.
+    plain = asked.removeprefix("eval_").removeprefix("rewards/").removesuffix("/mean")
+    metric = known.get(asked) or known.get(plain)
+    if metric is None:
+        hint = did_you_mean(plain, known) if rewards else " For another, add a --reward."
+        raise UserError(
+            f"--metric-for-best-model {asked}: this run measures {', '.join(known)}.{hint}"
+        )
+    return metric
+
+
+def value_of(metric: str, score: Score) -> float | None:
+    """None if the set has no such value."""
+    if metric == LOSS:
+        return score.loss if score.has_loss else None
+    name, _, pass_at = metric.partition("/")
+    if name not in score.rewards:
+        return None
+    reward = score.rewards[name]
+    return reward["pass_at"].get(pass_at) if pass_at else reward["mean"]

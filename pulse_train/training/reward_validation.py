@@ -1,0 +1,81 @@
+"""Prepares validation by reward: its prompts, and what makes two of its scores comparable."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from pulse_train.config.resolved import ResolvedConfig
+from pulse_train.config.sampling import SamplingOptions
+from pulse_train.data.dataset.loading import Datasets
+from pulse_train.data.prompts.prompt import Prompt
+from pulse_train.data.readers.sources import AllSources
+from pulse_train.errors import UserError
+from pulse_train.evaluation.reply_scores import ReplyScorer
+from pulse_train.rl.rewards import TOTAL, RewardFunction
+from pulse_train.run.loss_identity import loss_fingerprint
+from pulse_train.trainer.setup import RunSetup
+from pulse_train.trainer.shared_rewards import SharedRewards
+
+
+class RewardValidation:
+    """The held-out sets of a run as prompts. No weights are needed to make one."""
+
+    def __init__(
+        self, setup: RunSetup, rewards: SharedRewards, data: Datasets, files: AllSources
+    ) -> None:
+        config, world = setup.config, setup.mesh.world
+        valid = {} if config.validation.eval_iters == 0 else data.valid
+        if not (valid or data.test):
+            fix = (
+                "--eval-iters 0 turns it off" if data.valid else "give --valid-data-path or --split"
+            )
+            raise UserError(f"--reward scores the model in validation, and there is none: {fix}.")
+        self._config, self._world = config, world
+        #: The names of the sets of each split.
+        self.sets = {"validation": list(valid), "test": list(data.test)}
+        self.scorer = ReplyScorer(rewards, config, setup.model_source, data.template, world)
+        world.print(*self.scorer.read(valid | data.test, files))
+        for name in valid:
+            self.scorer.prompts[name] = _within_eval_iters(self.scorer.prompts[name], config)
+
+    def fingerprint(self, metric: str) -> str:
+        """A digest of all but the model that decides the reward `metric` on the first set."""
+        options, rewards = self._config.validation, self.scorer.rewards
+        settings = [getattr(options, each.name) for each in fields(SamplingOptions)]
+        digest = xxh3_128(repr((metric, settings, self._config.data.seed)).encode())
+        for name in self.sets["validation"][:1]:
+            for prompt in self.scorer.prompts[name]:
+                content = json.dumps([prompt.ids, prompt.record], sort_keys=True, default=str)
+                digest.update(content.encode())
+        is_sum = metric == TOTAL
+        if is_sum:
+            digest.update(repr(options.reward_weights).encode())
+        # Only rank 0 runs the rewards, so only it need see their files.
+        if self._world.rank == 0:
+            sources: list[str | RewardFunction] = [*options.reward, *rewards.functions]
+            for name, source in zip(rewards.names, sources, strict=True):
+                if is_sum or name == metric.partition("/")[0]:
+                    digest.update(_code_of(source))
+        return self._world.broadcast(digest.hexdigest())
+
+
+def _within_eval_iters(prompts: list[Prompt], config: ResolvedConfig) -> list[Prompt]:
+    """The first prompts that, with one reply each, could fill `--eval-iters` global batches."""
+    options = config.validation
+    if options.eval_iters is None:
+        return prompts
+    left = options.eval_iters * config.data.global_batch_size * config.data.seq_length
+    for count, prompt in enumerate(prompts, 1):
+        left -= min(len(prompt.ids) + options.max_completion_length, config.data.seq_length)
+        if left <= 0:
+            return prompts[:count]
+    return prompts
+
+
+def _code_of(source: str | RewardFunction) -> bytes:
+    if callable(source):
+        return loss_fingerprint(source).encode()
+    place = source.rpartition(":")[0]
+    return Path(place).expanduser().read_bytes() if place.endswith(".py") else source.encode()
