@@ -8,7 +8,7 @@ caching. This module chooses the files, and turns the library's errors into advi
 import glob
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -187,7 +187,7 @@ def _matching(files: Collection[str], patterns: Sequence[str]) -> list[str]:
 
 
 def _download(
-    name: str, revision: str | None, files: Iterable[str], progress_bar: bool = False
+    name: str, revision: str | None, files: Sequence[str], progress_bar: bool = False
 ) -> Path:
     """Download `files` into the cache, and return the folder of their commit."""
     from huggingface_hub import snapshot_download
@@ -197,10 +197,15 @@ def _download(
     try:
         if not progress_bar:
             disable_progress_bars()
-        return Path(snapshot_download(name, revision=revision, allow_patterns=exact_names))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=exact_names))
     finally:
         if not progress_bar:
             enable_progress_bars()
+    # If the hub fails, the library returns what the cache has, even if that is only a part.
+    for file in files:
+        if not (folder / file).exists():
+            raise FileNotFoundError(f"{file} did not arrive")
+    return folder
 
 
 def _similar_folder(name: str) -> str:

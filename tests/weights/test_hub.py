@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,6 +19,7 @@ from pulse_train.config.data import DataOptions
 from pulse_train.config.runs import RunOptions
 from pulse_train.data.readers.arrow import read_table
 from pulse_train.data.readers.sources import training_sources
+from pulse_train.hub import open_folder
 from pulse_train.weights.model_source import resolve_model
 from tests.support.dialogues import write_jsonl
 from tests.support.hub_server import running_hub, use_hub
@@ -156,6 +157,15 @@ def test_a_download_that_broke_off_is_not_taken_for_the_whole_folder(hub, tiny):
     hub.failures = ["generation_config.json"] * 99
     with pytest.raises(UserError, match="did not give it"):
         weights(NAME, revision=commit)
+
+
+def test_a_partial_cache_is_not_taken_for_the_whole_folder(hub, tiny):
+    """The client returns what it has cached, without an error, if it cannot list the files."""
+    hub.push(NAME, tiny["model"])
+    hf_hub_download(NAME, "config.json")
+    hub.failures = ["/tree/"] * 99
+    with pytest.raises(UserError, match=r"did not give it \(.* did not arrive"):
+        open_folder(NAME, "--model")
 
 
 @pytest.mark.parametrize(
