@@ -29,6 +29,8 @@ class RunExport:
     ) -> None:
         self._directory, self._config, self._base = directory, config.checkpoints, source.folder
         self._adapter = source.folders.adapter
+        reference = config.objective.reference_model
+        self._reference = Path(reference).expanduser().resolve() if reference else None
         self._cache = config.data.data_cache_path
         self.folder = directory.path / "model"
 
@@ -79,6 +81,9 @@ class RunExport:
                 raise UserError(
                     f"{folder} holds the model that this run starts from. Export elsewhere."
                 )
+        # The reference's files are read again for each new record, so they must not change.
+        if self._reference and self._reference.is_dir() and self._reference.is_relative_to(folder):
+            raise UserError(f"{folder} holds this run's reference model. Export elsewhere.")
         if self._directory.path.resolve().is_relative_to(folder):
             raise UserError(f"{folder} holds this run's directory. Export to a folder of its own.")
         for kept in ("checkpoints", "reference"):

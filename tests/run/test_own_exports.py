@@ -94,6 +94,16 @@ def test_a_folder_with_other_contents_is_refused(tiny, tmp_path):
     assert (tmp_path / "papers/README.md").read_text() == "mine"
 
 
+def test_an_export_cannot_replace_the_reference_model(tiny, tmp_path):
+    with trainer_for(tiny["model"]) as trainer:
+        reference = trainer.export(tmp_path / "reference")
+    with (
+        trainer_for(tiny["model"], objective="dpo", reference_model=reference) as trainer,
+        pytest.raises(UserError, match="holds this run's reference model"),
+    ):
+        trainer.export(reference)
+
+
 def test_a_refused_run_leaves_no_folder(tmp_path):
     with pytest.raises(UserError, match="--model"):
         trainer_for(tmp_path / "no-model", save=tmp_path / "run")
