@@ -15,13 +15,14 @@ from torch import Tensor
 
 #: 2^16 over the golden ratio. Its multiples spread most evenly over 16 bits.
 SPREAD = 40503
-#: Elements to round at a time. On a CPU, the temporaries then stay in the cache.
+#: Elements to round at a time. On a CPU the number is for each thread, so that all threads have
+#: work and their temporaries stay in the cache.
 _CPU_PIECE, _GPU_PIECE = 1 << 16, 1 << 26
 
 
 def round_weights(master: Tensor, weights: Tensor) -> Tensor:
     """Write the fp32 `master` to the bf16 `weights`, and return those. Both are contiguous."""
-    size = _CPU_PIECE if master.is_cpu else _GPU_PIECE
+    size = _CPU_PIECE * torch.get_num_threads() if master.is_cpu else _GPU_PIECE
     pieces = zip(master.detach().view(-1).split(size), weights.view(-1).split(size), strict=True)
     for values, rounded in pieces:
         # A bf16 number is the upper half of a float. The dither may carry into that half.

@@ -19,6 +19,15 @@ def test_each_bf16_value_is_kept():
     torch.testing.assert_close(rounded(every.float()), every, rtol=0, atol=0, equal_nan=True)
 
 
+def test_the_number_of_threads_changes_no_bit(monkeypatch):
+    master = torch.randn(200_001, generator=torch.Generator().manual_seed(0))
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        results.append(rounded(master))
+    assert torch.equal(*results)
+
+
 def test_a_nan_with_any_bits_stays_one():
     nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
     assert rounded(nans).isnan().all()
