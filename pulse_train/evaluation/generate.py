@@ -26,6 +26,7 @@ from pulse_train.config.sampling import SamplingOptions
 from pulse_train.data.prompts.prompt import Prompt
 from pulse_train.data.prompts.reading import PromptReader, template_for_prompts
 from pulse_train.data.readers.sources import DataSource
+from pulse_train.data.templates.choice import choose_template
 from pulse_train.distributed.world import World, join_world
 from pulse_train.errors import UserError
 from pulse_train.evaluation.output_file import Header, OutputFile, progress_file, stored_header
@@ -231,8 +232,19 @@ class _Generation:
         warnings = self._tally.describe_failures()
         if not counts["lines"]:
             warnings.append("WARNING: No reply was kept, so there is nothing to train on.")
+        if self._config.keep and self._train_would_choose_another_template():
+            warnings.append(
+                "NOTE: The prompts were speaker-tagged, and so in the pulse template. The kept "
+                "records are messages: train on them with --template pulse."
+            )
         self._world.print(*warnings, file=sys.stderr)
         self._world.print(*lines, f"Wrote {counts['lines']:,} lines to {self._path}.")
+
+    def _train_would_choose_another_template(self) -> bool:
+        for_messages = choose_template(
+            self._model.config.data, self._source.tokenizer, lambda: False
+        )
+        return for_messages.name != self._template.name
 
 
 def _leave_out(output: Path, sources: list[DataSource]) -> None:

@@ -15,6 +15,8 @@ from tests.support.megatron import write_megatron
 from tests.support.models import make_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+CHAT_TEMPLATE = """{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}
+{%- if add_generation_prompt %}assistant:{% endif %}"""
 AXOLOTL_CONFIG = f"""
 base_model: {MODEL}
 datasets:
@@ -40,6 +42,8 @@ def checkout(tmp_path_factory):
     for name in ("data", "examples", "ds_configs"):
         shutil.copytree(ROOT / name, folder / name)
     make_model(folder / MODEL, "llama2", num_hidden_layers=2, max_position_embeddings=8192)
+    shutil.copytree(folder / MODEL, folder / f"{MODEL}-Instruct")
+    (folder / f"{MODEL}-Instruct/chat_template.jinja").write_text(CHAT_TEMPLATE)
     write_megatron(folder / MODEL, folder / "checkpoints/llama")
     files = {
         "meta-llama/Llama-2-7b-hf/config.json": json.dumps(LLAMA_2_7B),

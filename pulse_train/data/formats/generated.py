@@ -24,7 +24,8 @@ def refuse_generated(record: dict[str, Any], unread: Collection[str]) -> None:
     """
     if not is_generated(unread) or "completion" not in record:
         return
-    if "completion" in unread:
+    # `--field answer=completion` puts another field in the completion's place.
+    if "completion" in unread or "completion (displaced)" in unread:
         problem = "its other fields would be trained, and not its completion"
     elif record["finish_reason"] == "length":
         problem = "its reply was cut off, and would be trained as if it had ended"

@@ -140,12 +140,13 @@ def test_under_the_pulse_template_a_reply_goes_on_after_its_reasoning():
     ("fields", "problem"),
     [
         ({"messages": chat("a", "gold")}, "not its completion"),
+        ({"prompt": "a", "answer": "gold"}, "not its completion"),
         ({"prompt": "a", "finish_reason": "length"}, "cut off"),
         ({"prompt": "a", "completion_message": REPLIES["call"]}, "as plain text"),
     ],
 )
 def test_training_refuses_a_generated_line_that_it_would_misread(tokenizer, fields, problem):
-    parser = RecordParser(RecordOptions(), tokenizer)
+    parser = RecordParser(RecordOptions(field=["answer=completion"]), tokenizer)
     added = {"completion": "b", "completion_ids": [1], "finish_reason": "stop"}
     assert parser.parse({"prompt": "a"} | added)[1].turns[-1].text == "b"
     with pytest.raises(BadRecord, match=f"{problem}.*--keep"):
