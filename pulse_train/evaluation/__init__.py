@@ -1,1 +1,1 @@
-"""`pulse-train eval`: a model's loss and rewards on data, for whole sets and for each record."""
+"""What the ranks of `eval` and `generate` do: they run a model on data, and do not train it."""
