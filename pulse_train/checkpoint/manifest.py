@@ -89,6 +89,11 @@ class Identity:
     validation: str | None = None
     reference: ReferenceRecord | None = None
 
+    @property
+    def is_own_loop(self) -> bool:
+        """Whether this is a run of the public `Trainer`. A Megatron script has no template."""
+        return self.data is None and self.template is not None
+
 
 @dataclass(frozen=True)
 class ModelOrigin:

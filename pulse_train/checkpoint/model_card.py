@@ -33,6 +33,12 @@ _SETTINGS = (
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"),
     *("modules_to_save", "quantize", "objective", "reference_model", *ObjectiveOptions.LOSS_FIELDS),
 )
+#: A loop of the user's own decides these itself, whatever the config says.
+_OF_THE_LOOP = (
+    *("data_path", "train_datasets", "split", "overlong", "global_batch_size", "rampup_batch_size"),
+    *("epochs", "train_iters", "train_samples", "train_tokens", "lr", "min_lr", "lr_decay_style"),
+    *("lr_decay_iters", "lr_warmup_iters", "lr_warmup_fraction"),
+)
 _REWARD_SETTINGS = (
     *("reward", "reward_weights", "metric_for_best_model", "num_generations"),
     *("max_completion_length", "temperature", "top_k", "top_p", "min_p"),
@@ -76,7 +82,7 @@ def card_of(
         _training_section(manifest),
         _data_table(checkpoint),
         _scores_table(checkpoint, run),
-        _settings_table(manifest.config, any("rewards" in s for s in manifest.progress.scores)),
+        _settings_table(manifest),
     ]
     return head.partition(_USE)[0] + "".join(sections).encode()
 
@@ -89,6 +95,8 @@ def _training_section(manifest: Manifest) -> str:
     )
     if config["load"] and config["finetune"]:
         text += f"It began with the weights of {_code(config['load'])}.\n"
+    if manifest.identity.is_own_loop:
+        text += "A Python program chose each step's records, loss and learning rate.\n"
     if manifest.identity.custom_loss:
         text += "A Python function took the place of the objective's loss.\n"
     if progress.start_was_better:
@@ -137,11 +145,15 @@ def _reward_cells(line: dict[str, Any]) -> dict[str, str]:
     return cells
 
 
-def _settings_table(config: dict[str, Any], has_rewards: bool) -> str:
+def _settings_table(manifest: Manifest) -> str:
+    config = manifest.config
+    has_rewards = any("rewards" in score for score in manifest.progress.scores)
     if config.get("objective", "sft") != "sft":
         config = config | {"overlong": "drop"}
     if not config.get("router_aux_loss_coef"):
         config = config | {"router_aux_loss_scope": None}
+    if manifest.identity.is_own_loop:
+        config = config | dict.fromkeys(_OF_THE_LOOP)
     keys = _SETTINGS + _REWARD_SETTINGS if has_rewards else _SETTINGS
     rows = [(_code(flag(key)), _value(config[key])) for key in keys if config.get(key)]
     return _table("Settings", ["flag", "value"], rows)

@@ -167,7 +167,7 @@ def check_same_run(
         )
     notes += _accept_data_changes(checkpoint, identity, config, progress)
     notes += _changed_hyperparameters(checkpoint.manifest.config, config)
-    if _loss_has_changed(checkpoint.manifest, identity) and not _is_own_loop(identity):
+    if _loss_has_changed(checkpoint.manifest, identity) and not identity.is_own_loop:
         if not config.checkpoints.allow_loss_change:
             raise UserError(
                 f"{checkpoint.folder} was trained with another loss function: its code or a value "
@@ -202,18 +202,13 @@ def _check_same_computation(
                 + _UNDO_OR_FINETUNE
             )
     # A user's loop chooses its loss anew in each call.
-    loss_is_fixed = not (_is_own_loop(before) or _is_own_loop(identity))
+    loss_is_fixed = not (before.is_own_loop or identity.is_own_loop)
     other_kind_of_loss = loss_is_fixed and before.custom_loss != identity.custom_loss
     if before.objective != identity.objective or other_kind_of_loss:
         raise UserError(
             f"{folder} was trained with {_describe_objective(before)}, and this run has "
             f"{_describe_objective(identity)}. {_UNDO_OR_FINETUNE}"
         )
-
-
-def _is_own_loop(identity: Identity) -> bool:
-    """Whether this is a run of the public `Trainer`. A Megatron script has no template."""
-    return identity.data is None and identity.template is not None
 
 
 def _describe_objective(identity: Identity) -> str:
@@ -227,13 +222,13 @@ def _accept_data_changes(
 ) -> list[str]:
     before = checkpoint.manifest.identity
     changed = [key for key in _DECIDE_THE_SAMPLES if getattr(before, key) != getattr(identity, key)]
-    if _is_own_loop(before) and _is_own_loop(identity):
+    if before.is_own_loop and identity.is_own_loop:
         # The user's loop makes the steps, and nothing is packed or cut to the sequence length.
         changed = [key for key in changed if key not in ("seq_length", *_BATCH_SIZES)]
     if not changed:
         return []
-    if _is_own_loop(before) != _is_own_loop(identity) and not config.checkpoints.allow_data_change:
-        began = "a Trainer" if _is_own_loop(before) else "`train`"
+    if before.is_own_loop != identity.is_own_loop and not config.checkpoints.allow_data_change:
+        began = "a Trainer" if before.is_own_loop else "`train`"
         raise UserError(
             f"{checkpoint.folder} was written by {began}. A loop of your own and `train` do not "
             "know each other's place in the data. Choose a new --save, or go on regardless with "

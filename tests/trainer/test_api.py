@@ -326,3 +326,12 @@ def test_a_loop_and_train_take_over_from_each_other_only_if_allowed(make, tiny, 
         built_in()
     built_in(allow_data_change=True)
     assert column(tmp_path, "iteration") == [1, 2, 3]
+
+
+def test_the_model_card_has_no_setting_that_the_loop_overrides(make, tmp_path):
+    with make() as trainer:
+        trainer.forward_backward(QUESTIONS)
+        trainer.optim_step(lr=1e-4)
+        card = (trainer.export(tmp_path / "model") / "README.md").read_text()
+    assert "`--weight-decay`" in card and "A Python program chose" in card
+    assert "`--lr`" not in card and "`--global-batch-size`" not in card

@@ -113,6 +113,17 @@ def test_a_bad_record_is_named_by_its_argument_and_row(loaded, table):
     assert (record["file"], record["line"]) == ("train_data", 3)
 
 
+def test_a_weight_of_nan_is_refused_unless_it_is_an_empty_cell(loaded):
+    question, reply = {"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}
+    for record in (
+        {"messages": [question, reply], "weight": np.nan},
+        {"messages": [question, reply | {"weight": np.nan}]},
+    ):
+        with pytest.raises(UserError, match="nan"):
+            loaded([record])
+    assert len(loaded(pd.DataFrame([{"text": "one", "weight": 0.5}, {"text": "two"}]))) == 2
+
+
 def test_a_value_that_is_no_data_is_set_aside_and_never_trained_as_its_repr(loaded):
     endless = []
     endless.append(endless)

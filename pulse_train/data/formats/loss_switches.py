@@ -24,6 +24,8 @@ SWITCHES = {*_ON, *_RANGES}
 #: The fields that weigh a whole record, and those that can turn it off.
 RECORD_WEIGHTS = ("weight", "loss_weight", "sample_weight")
 RECORD_SWITCHES = (*RECORD_WEIGHTS, "loss", "train", "trainable")
+#: Every field that may hold a weight, of a record or of a message.
+WEIGHT_FIELDS = {*_WEIGHTS, *RECORD_WEIGHTS}
 #: Weights are stored in fp32.
 LARGEST_WEIGHT = 1e38
 PARTLY_TRAINED = "the loss is on for only a part of the message, and a message is trained whole"

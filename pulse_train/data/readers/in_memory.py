@@ -7,6 +7,7 @@ one line for each row: a JSON object, or a JSON string that says why the row can
 
 import datetime
 import json
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from typing import Any
 from uuid import UUID
 
 from pulse_train.data.formats.conversation import BadRecord
+from pulse_train.data.formats.loss_switches import WEIGHT_FIELDS
 from pulse_train.data.readers.files import DataFile
 from pulse_train.data.readers.records import MAX_CHARACTERS, RawRecord, too_large
 from pulse_train.errors import UserError
@@ -178,16 +180,24 @@ def row_as_json(row: Any) -> str:
         try:
             text = _ENCODER.encode(value)
             if "NaN" in text:
-                text = _ENCODER.encode(json.loads(text, parse_constant=_nan_as_none))
+                text = _ENCODER.encode(_nan_as_none(str(key), json.loads(text)))
         except (TypeError, ValueError, RecursionError) as error:
             return json.dumps(f"{key} is not text, numbers, lists and dicts ({error})")
         cells.append(f"{_ENCODER.encode(str(key))}: {text}")
     return "{" + ", ".join(cells) + "}"
 
 
-def _nan_as_none(constant: str) -> float | None:
-    """pandas writes NaN in an empty cell."""
-    return None if constant == "NaN" else float(constant)
+def _nan_as_none(key: str, value: Any) -> Any:
+    """pandas writes NaN in an empty cell.
+
+    A weight stays NaN, and is refused. It may be a computed 0 / 0, and would otherwise count as 1.
+    """
+    if isinstance(value, dict):
+        return {name: _nan_as_none(name, item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_nan_as_none(key, item) for item in value]
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return None if is_nan and key.lower() not in WEIGHT_FIELDS else value
 
 
 def _json_value(value: Any) -> Any:
