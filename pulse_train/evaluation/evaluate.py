@@ -111,8 +111,11 @@ def evaluate_as_rank(
                 for each in other_sources
             ]
         mesh = Mesh(world, layout, config.sequence_parallel)
-        ours = _score(first, mesh, loss_function, config)
-        theirs = [_score(each, mesh, loss_function, config) for each in others]
+        ours = _score(first, mesh, loss_function, config, config.model or "the model")
+        theirs = [
+            _score(each, mesh, loss_function, config, name)
+            for each, name in zip(others, names, strict=True)
+        ]
     scores = []
     for own, *rivals in zip(ours, *theirs, strict=True):
         compared = [
@@ -188,7 +191,11 @@ def _sets_of(data: Datasets) -> list[tuple[str, Corpus]]:
 
 
 def _score(
-    scored: _ModelAndData, mesh: Mesh, loss_function: LossFunction | None, options: EvalConfig
+    scored: _ModelAndData,
+    mesh: Mesh,
+    loss_function: LossFunction | None,
+    options: EvalConfig,
+    model_name: str,
 ) -> list[_Scored]:
     """Score each set. The model is freed on return, so two are never in memory at once."""
     config, data = scored.config, scored.data
@@ -199,7 +206,7 @@ def _score(
     sets = _sets_of(data)
     if scored.reference:
         _load(model, scored.reference.weights)
-        everything = [(corpus, range(corpus.example_bounds[-1])) for _, corpus in sets]
+        everything = [(each, range(each.example_bounds[-1])) for _, each in sets if len(each)]
         for _ in measure_missing(trainer, everything, reference_sums):
             pass
     _load(model, scored.weights)
@@ -211,7 +218,8 @@ def _score(
         score = trainer.score(name, losses.watching(batches) if by_record else batches)
         replies = scored.scorer.score(trainer, name, worst=options.worst) if scored.scorer else None
         if replies:
-            mesh.world.print(*replies.warnings(), file=sys.stderr)
+            if replies.warnings():
+                mesh.world.print(f"{model_name} on {name}:", *replies.warnings(), file=sys.stderr)
             score = score or score_without_loss(name)
             score = replace(score, rewards=replies.tally.scores(), worst_replies=replies.worst())
         if score is not None:

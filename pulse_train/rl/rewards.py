@@ -37,8 +37,9 @@ Group = tuple[Prompt, Sequence[GeneratedReply]]
 TOTAL = "reward"
 #: A call takes whole groups, until it has this many replies.
 REPLIES_IN_A_CALL = 64
-#: A reward that has hung or crashed on this many prompts, and never worked, is given up.
-_HOPELESS_PROMPTS = 5
+#: Each hang costs the whole time limit. So a reward is given up if it hangs or crashes on this many
+#: prompts in a row: from its first call on, or after it has worked.
+_HOPELESS_AT_FIRST, _HOPELESS_LATER = 5, 32
 #: Fields of a record that TRL does not pass on as columns.
 _NOT_COLUMNS = {"prompt", "completion", "completion_ids"}
 _ALWAYS_GIVEN = {
@@ -94,7 +95,8 @@ class Rewards:
         sources += map(_pickled, functions)
         self._builtin = set(options.reward) & BUILTIN_REWARDS.keys()
         self._columns: set[str] = set()
-        #: For each reward that has never worked: the records on which it has hung or crashed.
+        self._has_worked: set[str] = set()
+        #: For each reward: the prompts on which it has hung or crashed since it last worked.
         self._stopped_on: dict[str, set[int]] = {name: set() for name in self.names}
         self._processes: list[RewardProcess] = []
         with ExitStack() as stack:
@@ -149,10 +151,14 @@ class Rewards:
         everything = [row for group in batch for row in group]
         if len(batch) > 1 and self._try(process, everything, state):
             return
-        failed = [group for group in batch if not self._try(process, group, state)]
-        for group in failed:
-            for row in group if len(group) > 1 else []:
-                self._try(process, [row], state)
+        left = []
+        for group in batch:
+            if not self._try(process, group, state) and len(group) > 1:
+                # One reply now, and the others last, so that a hopeless reward is soon given up.
+                self._try(process, group[:1], state)
+                left += group[1:]
+        for row in left:
+            self._try(process, [row], state)
 
     def _try(self, process: RewardProcess, rows: list[_Row], state: SimpleNamespace) -> bool:
         """Make one call, and write its outcome into the rows. Return whether it worked."""
@@ -166,15 +172,20 @@ class Rewards:
         for place, row in enumerate(rows):
             _note(row.result, name, call, place)
         if call.failure is None:
-            self._stopped_on.pop(name, None)
-        elif call.stopped and name in self._stopped_on and rows[0].prompt is rows[-1].prompt:
-            self._stopped_on[name].add(rows[0].prompt.key)
-            if len(self._stopped_on[name]) >= _HOPELESS_PROMPTS:
-                raise RewardError(
-                    f"The reward {name} has failed for each of the first {_HOPELESS_PROMPTS} "
-                    f"prompts. For {rows[0].prompt.origin}, it {call.failure}."
-                )
+            self._has_worked.add(name)
+            self._stopped_on[name].clear()
+        elif call.stopped and len(rows) == 1:
+            self._give_up_if_hopeless(name, rows[0].prompt, call.failure)
         return call.failure is None
+
+    def _give_up_if_hopeless(self, name: str, prompt: Prompt, failure: str) -> None:
+        self._stopped_on[name].add(prompt.key)
+        limit = _HOPELESS_LATER if name in self._has_worked else _HOPELESS_AT_FIRST
+        if len(self._stopped_on[name]) >= limit:
+            raise RewardError(
+                f"The reward {name} has failed for {limit} prompts in a row. For {prompt.origin}, "
+                f"it {failure}."
+            )
 
     def _trl_arguments(self, rows: list[_Row], state: SimpleNamespace) -> dict[str, Any]:
         prompts = [row.prompt for row in rows]

@@ -61,6 +61,18 @@ def test_a_stopped_run_goes_on_from_its_config_file_in_another_layout(release, s
     assert_resumes(release, stored / name, cases["resume"][name], command, ranks=2)
 
 
+@each_release
+def test_a_stopped_run_can_go_on_by_a_reward(stored, cases):
+    case = cases["resume"]["full"]
+    (stored / "mine.py").write_text("def one(prompts, **_):\n    return [1] * len(prompts)\n")
+    flags = "--reward mine.py:one --metric-for-best-model one --max-completion-length 1"
+    printed = pulse_train(stored, f"{case['command']} {flags}", case["ranks"])
+    assert "has changed from loss to one" in printed
+    assert_keeps(case["logs"], logs(stored / "full"))
+    scores = json_lines((stored / "full" / "eval.jsonl").read_text())
+    assert "rewards" not in scores[0] and scores[-1]["rewards"]["one"]["mean"] == 1
+
+
 @each_run("finished")
 def test_a_finished_run_keeps_its_model_and_can_train_longer(stored, cases, name):
     case, run = cases["finished"][name], stored / name

@@ -112,6 +112,13 @@ def test_only_records_with_a_gold_reply_have_a_loss(task):
         evaluate(EvalConfig(**settings, reward="exact_match"), data=[with_gold[0], {"what": 1}])
 
 
+def test_prompts_alone_have_no_loss_under_a_preference_objective_either(task):
+    config = EvalConfig(**task, objective="dpo", reference_model=task["model"])
+    (score,) = evaluate(config, reward=lambda number: number)
+    assert math.isnan(score.loss)
+    assert score.rewards["lambda"]["mean"] == 2.5
+
+
 def test_a_split_gives_each_record_to_one_set(task):
     records = [{"messages": chat(q, "a"), "bit": 2**n} for n, q in enumerate(QUESTIONS)]
     config = EvalConfig(model=task["model"], max_completion_length=1, split="4,2", worst=9)

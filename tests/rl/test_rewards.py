@@ -223,6 +223,12 @@ def test_a_signal_to_the_whole_job_does_not_end_the_worker():
         assert totals(rewards.score([group(1, "a")])) == [[pid]]
 
 
+def test_a_reward_that_crashes_once_for_each_prompt_is_not_given_up(file):
+    with Rewards(RewardOptions(reward=f"{file}:length")) as rewards:
+        results = rewards.score([group(line, "ab", "crash") for line in range(5)])
+    assert totals(results) == [[2, None]] * 5
+
+
 def test_a_reward_that_always_fails_is_an_error(file):
     with Rewards(RewardOptions(reward=[f"{file}:scalar", "exact_match"])) as rewards:
         tally = tally_of(rewards, [group(1, "a", gold="a"), group(2, "b", gold="a")])
@@ -232,9 +238,9 @@ def test_a_reward_that_always_fails_is_an_error(file):
         tally.refuse_if_all_failed()
     with (
         Rewards(RewardOptions(reward=f"{file}:length")) as rewards,
-        pytest.raises(RewardError, match=r"first 5 prompts. For data.jsonl:4, it ended"),
+        pytest.raises(RewardError, match=r"5 prompts in a row. For data.jsonl:4, it ended"),
     ):
-        rewards.score([group(line, "crash") for line in range(1000)])
+        rewards.score([group(line, "crash", "crash") for line in range(1000)])
 
 
 @pytest.mark.parametrize(
