@@ -49,7 +49,7 @@ def config_files_of(source: ModelSource, template: Template | None) -> dict[str,
     # With this mark, transformers would build the settings from config.json instead.
     generation.pop("_from_model_config", None)
     files = _source_files(source.tokenizer)
-    if spec.has_towers and source.folders.model:
+    if spec.has_encoders and source.folders.model:
         folder = source.folders.model
         files |= {
             name: (folder.path / name).read_bytes() for name in filter(folder.has, _PROCESSOR)

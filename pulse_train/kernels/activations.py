@@ -15,6 +15,8 @@ def geglu(gate_up: Tensor) -> Tensor:
 
 
 class _GeGLU(torch.autograd.Function):
+    """Gemma's gated activation. It keeps only its input for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
@@ -34,6 +36,8 @@ def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
 
 
 class _ClampedSwiGLU(torch.autograd.Function):
+    """gpt-oss's gated activation. It keeps only its input for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, alpha: float, limit: float) -> Tensor:
         ctx.save_for_backward(gate_up)

@@ -24,6 +24,8 @@ class AdapterPart(NamedTuple):
 
 
 class Adapter(NamedTuple):
+    """The stacked factors of all LoRA adapters on one fused layer."""
+
     #: The factors of all `P` adapters, one below the other: `[P * rank, in]`, `[outputs, rank]`.
     a: Tensor
     b: Tensor

@@ -8,6 +8,8 @@ from pulse_train.kernels.segments import Segments
 
 
 class TreeAttention(Segments):
+    """Attention over a micro-batch's segments: each sees itself and its ancestors."""
+
     def attend(
         self,
         q: Tensor,

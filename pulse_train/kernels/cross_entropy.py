@@ -32,6 +32,8 @@ _TANH_BACKWARD = torch.ops.aten.tanh_backward.grad_input
 
 
 class Targets(NamedTuple):
+    """The labels, and what else the loss must know of the output layer."""
+
     #: `[L]` labels, counted from the first row of this rank's part of the vocabulary.
     labels: Tensor
     #: The size of the whole vocabulary. All ranks compute the same chunk size from it.
@@ -87,6 +89,8 @@ class _SummedLoss(torch.autograd.Function):
 
 
 class _TokenLosses(torch.autograd.Function):
+    """Returns each label's loss. The backward pass recomputes the logits that it did not keep."""
+
     @staticmethod
     def forward(ctx: Any, targets: Targets, keep: int, *factors: Tensor) -> Tensor:
         ctx.save_for_backward(*factors)

@@ -28,6 +28,8 @@ def lora_linear(
 
 
 class _LoraLinear(torch.autograd.Function):
+    """Both passes of `lora_linear`."""
+
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, packing: QuantizedLayout | None, *fields: Any
@@ -72,6 +74,8 @@ def lora_experts(
 
 
 class _LoraExperts(torch.autograd.Function):
+    """Both passes of `lora_experts`."""
+
     @staticmethod
     def forward(
         ctx: Any,

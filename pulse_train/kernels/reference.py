@@ -271,6 +271,8 @@ def dequantize(stored: Tensor, layout: QuantizedLayout, dtype: torch.dtype) -> T
 
 
 class AdamStep(NamedTuple):
+    """The settings of one AdamW update."""
+
     #: The first step has the number 1.
     number: int
     lr: float

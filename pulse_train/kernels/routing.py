@@ -41,6 +41,8 @@ def _sum_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
 
 
 class _Dispatch(torch.autograd.Function):
+    """Copies each token to the rows of its experts."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, routing: Routing) -> Tensor:
         ctx.routing = routing
@@ -52,6 +54,8 @@ class _Dispatch(torch.autograd.Function):
 
 
 class _Combine(torch.autograd.Function):
+    """Sums the experts' outputs for each token, weighted by the router."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
         ctx.save_for_backward(rows, weights)

@@ -35,7 +35,8 @@ class Segments:
 
     def ancestors(self, segment: int) -> Iterator[int]:
         """Yield the ancestors of `segment`, from its parent to the root."""
-        while (segment := self.parents[segment]) >= 0:
+        while self.parents[segment] >= 0:
+            segment = self.parents[segment]
             yield segment
 
     def path(self, segment: int) -> list[int]:
@@ -44,7 +45,8 @@ class Segments:
 
     def planned(self, plan: Callable[..., Plan], *settings: Hashable) -> Plan:
         """Return `plan(self, *settings)`. The result is cached, so all layers share it."""
-        if (key := (plan, settings)) not in self._plans:
+        key = (plan, settings)
+        if key not in self._plans:
             self._plans[key] = plan(self, *settings)
         return self._plans[key]
 

@@ -17,6 +17,8 @@ NOTEBOOK = "PULSE_TRAIN_NOTEBOOK"
 
 @dataclass(frozen=True)
 class ProcessInfo:
+    """This process's place among the ranks, as its launcher describes it."""
+
     rank: int = 0
     world: int = 1
     local_rank: int = 0

@@ -84,14 +84,14 @@ class Architecture(ABC):
         """`config_json` is the file as it was written, and `hf_config` is transformers' view."""
         self.config_json, self.whole_config = config_json, hf_config
         #: Whether the language model is wrapped in one with a vision or audio encoder.
-        self.has_towers = False
+        self.has_encoders = False
         #: What the names of the language model's tensors begin with.
         self.prefix = "model."
         #: The language model's part of the two configs.
         self.text_json, self.hf_config = config_json, hf_config
         head = "lm_head."
         if self.multimodal and config_json["model_type"] == self.multimodal.model_type:
-            self.has_towers = True
+            self.has_encoders = True
             self.model_type, self.prefix, head = self.multimodal
             self.text_json = config_json.get("text_config") or {}
             self.hf_config = hf_config.text_config
@@ -99,7 +99,7 @@ class Architecture(ABC):
         self.head_weight = f"{head}weight"
         #: The names of further tables with a row for each token.
         self.token_tables: tuple[str, ...] = ()
-        outer = self.has_towers and "tie_word_embeddings" in config_json
+        outer = self.has_encoders and "tie_word_embeddings" in config_json
         self.tied: bool = (hf_config if outer else self.hf_config).tie_word_embeddings
         #: The config's `quantization_config`, if the files' weights are expanded on loading.
         self.stored_quantization: dict[str, Any] | None = None
@@ -284,7 +284,7 @@ class Architecture(ABC):
 
     def with_settings(self, changes: dict[str, Any]) -> dict[str, Any]:
         """Return `config_json` with these settings of the language model changed."""
-        if not self.has_towers:
+        if not self.has_encoders:
             return self.config_json | changes
         repeated = {*self.config_json, "tie_word_embeddings"}
         outer = {key: value for key, value in changes.items() if key in repeated}
@@ -298,7 +298,7 @@ class Architecture(ABC):
         if not self.multimodal:
             return name
         _, prefix, head = self.multimodal
-        renamed = [(prefix, _NESTED if self.has_towers else "model."), (head, "lm_head.")]
+        renamed = [(prefix, _NESTED if self.has_encoders else "model."), (head, "lm_head.")]
         # With the dot, a prefix also matches the name of its own module.
         dotted = f"{name}."
         for old, new in renamed:
@@ -309,4 +309,4 @@ class Architecture(ABC):
     def passes_through(self, name: str) -> bool:
         """Whether this tensor of the files takes no part in training, and is exported as it is."""
         trained = (_NESTED, "lm_head.")
-        return self.has_towers and not self.transformers_name(name).startswith(trained)
+        return self.has_encoders and not self.transformers_name(name).startswith(trained)

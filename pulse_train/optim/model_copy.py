@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pulse_train.kernels import rounding
 from pulse_train.kernels.choice import kernels_for
 
 
@@ -15,13 +14,10 @@ def copy_to_model(master: Tensor, weights: Tensor) -> Tensor:
     """Write the fp32 `master` to the model's `weights`, which may be on another device."""
     if weights.dtype != torch.bfloat16:
         return weights.copy_(master)
-    if master.device != weights.device:
-        rounded = torch.empty_like(master, dtype=torch.bfloat16)
-        return weights.copy_(rounding.round_weights(master, rounded))
-    if master.is_cpu:
-        # An offloaded optimizer should not have to build the CPU's kernels.
-        return rounding.round_weights(master, weights)
-    return kernels_for(weights).round_weights(master, weights)
+    if master.device == weights.device:
+        return kernels_for(weights).round_weights(master, weights)
+    rounded = torch.empty_like(master, dtype=torch.bfloat16)
+    return weights.copy_(kernels_for(rounded).round_weights(master, rounded))
 
 
 class DitheredCopies(TorchFunctionMode):

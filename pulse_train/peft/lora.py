@@ -49,7 +49,7 @@ class LoraTargets:
 
     def peft_keys(self, targets: Iterable[str], to_save: Iterable[str]) -> dict[str, Any]:
         """The keys of a config under which PEFT picks the modules that these names pick here."""
-        multimodal = self._spec.has_towers
+        multimodal = self._spec.has_encoders
         as_modules, as_parameters = [], []
         for target in targets:
             for module in filter(partial(_matches, target), self.linear):

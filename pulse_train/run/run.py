@@ -89,6 +89,8 @@ class Run:
         self.idle = False
         self._total: int | None = None
         self._saved_step = self.progress.iteration if resume.own else None
+        #: On rank 0, the step at which an earlier start has finished the run, if one has.
+        self._finished_step: int | None = None
         limit = config.checkpoints.save_total_limit
         self._saver = CheckpointSaver(self._contents, directory, limit, world)
         self._export = RunExport(directory, config, source)
@@ -197,6 +199,8 @@ class Run:
         self, conditions: StartConditions, deepspeed_settings: dict[str, Any]
     ) -> None:
         directory, own = self.directory, self.resume.own
+        if own and directory.status == "finished":
+            self._finished_step = directory.record["iteration"]
         manager.set_aside_after(directory.path, self.progress.iteration)
         directory.record_start(self.progress.iteration, conditions, resumes=own)
         # A start that takes no step keeps the old config, which trained the model.
@@ -309,7 +313,9 @@ class Run:
         self._saver.wait()
         with self.world.together():
             if self.world.rank == 0 and self.directory.status == "running":
-                self.directory.set_status("stopped", self._saved_step or 0)
+                # A start that has saved no further step leaves a finished run finished.
+                status = "finished" if self._finished_step == (self._saved_step or 0) else "stopped"
+                self.directory.set_status(status, self._saved_step or 0)
 
     def _set_status(self, status: str) -> None:
         with self.world.together():

@@ -58,7 +58,7 @@ class AdapterFolder:
         """Name the tensors as in the model's full class. Drop idle adapters on a vision encoder."""
         held = self.weights.tensors
         names = published_names(held, spec, tensor_specs(ModelConfig(spec)))
-        if spec.has_towers:
+        if spec.has_encoders:
             for key in sorted(held.keys() - names.keys()):
                 self._drop_if_idle(key)
         for key, published in names.items():
@@ -125,7 +125,7 @@ class AdapterFolder:
             dropout = self.config.get("lora_dropout") or 0.0
         dropout = given.get("lora_dropout", dropout)
         config = self.config
-        if spec.has_towers or self._saved_as:
+        if spec.has_encoders or self._saved_as:
             # The config may choose modules by other names than the export has, or in an encoder.
             unset = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
             to_save = filter(self._saves, saved)

@@ -46,6 +46,8 @@ _CONFIG_KEYS = {
 
 
 class MegatronCheckpoint:
+    """One step of a Megatron-DeepSpeed run: the model's shape, and a reader of its weights."""
+
     def __init__(self, path: Path, qkv_order: str | None = None) -> None:
         """Read the arguments. `path` is the folder of one step, or the one with `latest`."""
         self.folder, self._qkv_order = step_folder(path), qkv_order
@@ -141,7 +143,10 @@ class MegatronCheckpoint:
 def checkpoint_to_load(options: ShapeOptions) -> MegatronCheckpoint | None:
     """The Megatron-DeepSpeed checkpoint that `--load` names, if it names one."""
     load = options.load if isinstance(options, CheckpointOptions) else None
-    if load is None or not is_megatron(path := Path(load).expanduser()):
+    if load is None:
+        return None
+    path = Path(load).expanduser()
+    if not is_megatron(path):
         return None
     new_adapter = isinstance(options, LoraOptions) and options.lora_rank
     if new_adapter or (isinstance(options, BaseOptions) and options.adapter):

@@ -29,14 +29,16 @@ def is_megatron(path: Path) -> bool:
 
 def step_folder(path: Path) -> Path:
     """The folder of one step: `path` itself, or the one that its file `latest` names."""
-    if (latest := path / "latest").is_file():
+    latest = path / "latest"
+    if latest.is_file():
         path /= latest.read_text(errors="replace").strip()
         if not path.is_dir():
             raise UserError(f"{latest} names {path}, which is missing. Give another step's folder.")
     names = [file.name for file in path.iterdir()]
     if any(_LAYER_FILE.fullmatch(name) or _RANK_FILE.fullmatch(name) for name in names):
         return path
-    if inner := max(path.glob("*/*model_states.pt"), default=None):
+    inner = max(path.glob("*/*model_states.pt"), default=None)
+    if inner:
         raise UserError(f"{path} has no file `latest`. Give one step, such as {inner.parent}.")
     under_zero_3 = any(name.startswith("zero_pp_rank") for name in names)
     raise UserError(

@@ -24,12 +24,13 @@ _SIZES = {
 
 def _asked(options: ShapeOptions) -> dict[str, tuple[str, Any]]:
     """For each config key that the flags decide: the flag as typed, and the value."""
-    asked = {
-        key: (f"{flag(name)} {value}", value)
-        for name, key in _SIZES.items()
-        if (value := getattr(options, name)) is not None
-    }
-    if (untied := options.untie_embeddings_and_output_weights) is not None:
+    asked = {}
+    for name, key in _SIZES.items():
+        value = getattr(options, name)
+        if value is not None:
+            asked[key] = f"{flag(name)} {value}", value
+    untied = options.untie_embeddings_and_output_weights
+    if untied is not None:
         asked["tie_word_embeddings"] = "--untie-embeddings-and-output-weights", not untied
     if options.disable_bias_linear:
         asked |= dict.fromkeys(["attention_bias", "mlp_bias"], ("--disable-bias-linear", False))
@@ -64,7 +65,7 @@ def check_shape(options: ShapeOptions, spec: ModelSpec, place: str) -> None:
 
 def reshaped(options: ShapeOptions, spec: ModelSpec) -> ModelSpec:
     """The language model of `spec` alone, with the sizes that the flags give."""
-    spec = _without_towers(spec)
+    spec = _text_model_of(spec)
     asked = _asked_of(options, spec)
     changes = {k: v for k, (_, v) in asked.items() if v != getattr(spec.hf_config, k, v)}
     source = spec.with_settings(changes)
@@ -82,10 +83,10 @@ def reshaped(options: ShapeOptions, spec: ModelSpec) -> ModelSpec:
     return spec_of(source, "the model that the flags describe")
 
 
-def _without_towers(spec: ModelSpec) -> ModelSpec:
+def _text_model_of(spec: ModelSpec) -> ModelSpec:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    if not spec.has_towers:
+    if not spec.has_encoders:
         return spec
     kind = spec.hf_config.model_type
     ids = {key: spec.config_json[key] for key in ID_KEYS if spec.config_json.get(key) is not None}
@@ -108,7 +109,8 @@ def spec_from_flags(options: ShapeOptions, tokenizer: Tokenizer, length: int) ->
         "eos_token_id": tokenizer.eos_id,
         "max_position_embeddings": length,
     }
-    if checkpoint := checkpoint_to_load(options):
+    checkpoint = checkpoint_to_load(options)
+    if checkpoint:
         source |= checkpoint.config_json(tokenizer)
         # No weight depends on this number, so Megatron lets a later run choose another.
         if options.max_position_embeddings:

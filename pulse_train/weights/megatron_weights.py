@@ -22,6 +22,8 @@ from pulse_train.weights.megatron_files import tensors_in
 
 
 class _Module(NamedTuple):
+    """One of Megatron's modules, and how its weight maps to transformers'."""
+
     #: The modules of transformers that it holds, in the order of its rows.
     parts: tuple[str, ...]
     #: How the tensor-parallel ranks divide its weight. `vocabulary` is by rows, after padding.
@@ -155,7 +157,8 @@ def _translate(layer: int | None, key: str) -> tuple[_Module | None, list[str]]:
     """The module that `key` belongs to, and transformers' names for what it holds."""
     name, _, kind = key.rpartition(".")
     module, prefix = _AROUND_THE_BLOCKS.get(name), ""
-    if match := _BLOCK_OF_A_WHOLE_MODEL.fullmatch(name):
+    match = _BLOCK_OF_A_WHOLE_MODEL.fullmatch(name)
+    if match:
         module, prefix = _IN_A_BLOCK.get(match[2]), f"model.layers.{match[1]}."
     elif module is None and layer is not None:
         module = _IN_A_BLOCK.get(name)

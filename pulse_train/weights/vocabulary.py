@@ -125,7 +125,7 @@ class VocabularyChange:
         if written["pad_token_id"] is None:
             del ids["pad_token_id"]
         config = spec.with_settings(ids | {"vocab_size": self.rows})
-        if not spec.has_towers:
+        if not spec.has_encoders:
             return config
         # A multimodal model also names the tokens that stand for an image or a sound.
         moved = {old: new for new, old in self.kept.items()}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pulse_train.kernels.choice import kernels_for
 from pulse_train.kernels.rounding import round_weights
 
 
@@ -26,6 +27,12 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         results.append(rounded(master))
     assert torch.equal(*results)
+
+
+def test_the_compiled_kernels_give_the_same_bits(kernels):
+    master = torch.randn(70_001, generator=torch.Generator().manual_seed(0))
+    weights = torch.empty_like(master, dtype=torch.bfloat16)
+    assert torch.equal(kernels_for(weights).round_weights(master, weights), rounded(master))
 
 
 def test_a_nan_with_any_bits_stays_one():

@@ -108,3 +108,16 @@ def test_a_refused_run_leaves_no_folder(tmp_path):
     with pytest.raises(UserError, match="--model"):
         trainer_for(tmp_path / "no-model", save=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_finished_run_stays_finished_until_another_step_is_saved(tiny, tmp_path):
+    with trainer_for(tiny["model"], save=tmp_path) as trainer:
+        step(trainer)
+        trainer.export(tmp_path / "model")
+    with trainer_for(tiny["model"], save=tmp_path) as trainer:
+        trainer.log_probs(RECORDS)
+    assert read_record(tmp_path)["status"] == "finished"
+    with trainer_for(tiny["model"], save=tmp_path) as trainer:
+        step(trainer)
+        trainer.save()
+    assert read_record(tmp_path)["status"] == "stopped"

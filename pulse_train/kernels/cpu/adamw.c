@@ -13,6 +13,12 @@ INLINE Floats dithered(Floats weights) {
 INLINE Floats dithered(Floats weights) { return weights; }
 #endif
 
+void round_weights(const float *master, Value *weights, int64_t size, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (size > FEW)
+    for (int64_t at = 0; at < size; at += LANES)
+        store_some(weights + at, dithered(load_floats(master + at, size - at)), size - at);
+}
+
 /* All tensors have `size` elements. `decay` is 1 - rate * weight decay. `step_size` and
  * `correction` hold Adam's two bias corrections. */
 void adamw(float *master, float *gradient, float *average, float *square_average, Value *weights,

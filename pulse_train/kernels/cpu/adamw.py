@@ -1,10 +1,19 @@
-"""Calls the kernel in `adamw.c`. `kernels/reference.py` documents it."""
+"""Calls the kernels in `adamw.c`. `kernels/reference.py` and `rounding.py` document them."""
 
 import torch
 from torch import Tensor
 
 from pulse_train.kernels.cpu.library import call
 from pulse_train.kernels.reference import AdamStep
+
+
+@torch.no_grad()
+def round_weights(master: Tensor, weights: Tensor) -> Tensor:
+    assert (master.dtype, weights.dtype) == (torch.float32, torch.bfloat16)
+    assert master.shape == weights.shape and master.is_contiguous() and weights.is_contiguous()
+    threads = torch.get_num_threads()
+    call("round_weights", master, weights, master.numel(), threads, dtype=weights.dtype)
+    return weights
 
 
 def adamw(

@@ -18,6 +18,8 @@ _BUFFERS = 10
 
 
 class Tiling(NamedTuple):
+    """How a micro-batch's attention is divided into tiles for the threads."""
+
     #: For each segment in turn, the rows of its ancestors and its own.
     paths: Tensor
     #: `[tiles, 3]`, each a `Tile` of `attention.c`.
@@ -43,6 +45,8 @@ def _tiling(segments: Segments, group: int) -> Tiling:
 
 
 class _Arguments(ctypes.Structure):
+    """The arguments of `attention.c`, laid out as its struct is."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("q", "k", "v", "output", "log_sums")),
         *((name, ctypes.c_void_p) for name in ("sinks", "scratch", "paths", "tiles")),
@@ -83,6 +87,8 @@ def _run(
 
 
 class _Attention(torch.autograd.Function):
+    """Both passes of the C attention."""
+
     @staticmethod
     def forward(
         ctx: Any,

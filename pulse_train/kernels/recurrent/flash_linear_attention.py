@@ -15,6 +15,8 @@ _CHUNK = 64
 
 
 class _Plan(NamedTuple):
+    """The calls that cover a prefix tree: one for each of its levels."""
+
     levels: list[Level]
     #: For each level, the keyword arguments that tell the kernels where its segments lie.
     bounds: list[dict[str, Tensor]]

@@ -41,6 +41,8 @@ def attend(
 
 
 class _Attention(torch.autograd.Function):
+    """Runs the flash calls of a micro-batch, and merges their outputs or gradients."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -17,6 +17,8 @@ _TILES = 16
 
 
 class Taps(NamedTuple):
+    """Which rows each token reads, and the reverse for the backward pass."""
+
     #: `[T, K]`: the rows that each token reads, or -1.
     sources: Tensor
     #: The places in the flat `sources`, sorted by the row that they read.
@@ -71,6 +73,8 @@ def _sizes(weights: Tensor) -> tuple[int, ...]:
 
 
 class _Convolution(torch.autograd.Function):
+    """Both passes of the Triton convolution."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, taps: Taps) -> Tensor:
         ctx.save_for_backward(x, weights)

@@ -41,6 +41,8 @@ class FlashCall(NamedTuple):
 
 
 class _Sequence(NamedTuple):
+    """Rows of queries that all attend to the same rows of keys."""
+
     queries: list[range]
     keys: list[range]
 

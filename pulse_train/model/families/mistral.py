@@ -29,7 +29,7 @@ class Mistral(ModelSpec):
     def unsupported(self) -> str | None:
         # Within another model, transformers would give every layer the window.
         if (
-            self.has_towers
+            self.has_encoders
             and self.hf_config.model_type == "mistral"
             and len(set(self.windows)) > 1
         ):

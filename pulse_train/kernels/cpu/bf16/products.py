@@ -26,6 +26,8 @@ class Term(NamedTuple):
 
 
 class _Product(ctypes.Structure):
+    """One product for `products.c`, laid out as its struct is."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("terms", "sums", "output", "scratch")),
         *((name, ctypes.c_int64) for name in ("count", "height", "width", "stride")),

@@ -15,7 +15,8 @@ from pulse_train.kernels.segments import Segments
 def convolution(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
     channels, width = weight.shape
     weights = weight.float().T
-    if padding := -channels % LANES:
+    padding = -channels % LANES
+    if padding:
         x, weights = F.pad(x, (0, padding)), F.pad(weights, (0, padding))
     x = x if x.stride(1) == 1 else x.contiguous()
     output = _Convolution.apply(x, weights.contiguous(), segments.planned(taps_of, width))
@@ -28,6 +29,8 @@ def _run(name: str, x: Tensor, weights: Tensor, *tensors: Tensor) -> None:
 
 
 class _Convolution(torch.autograd.Function):
+    """Both passes of the C convolution."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, taps: Tensor) -> Tensor:
         output = x.new_empty(x.shape)

@@ -14,6 +14,8 @@ from pulse_train.kernels.segments import Segments
 
 
 class _Walk(NamedTuple):
+    """The order in which the threads visit the chunks of a micro-batch."""
+
     #: `[chunks, 5]`, each a `Chunk` of `delta_rule.h`, tree by tree and depth first.
     chunks: Tensor
     #: `[trees, 2]`: where each tree's chunks start and end. Threads take the largest first.
@@ -47,6 +49,8 @@ def _walk(segments: Segments) -> _Walk:
 
 
 class _Arguments(ctypes.Structure):
+    """The arguments of `delta_rule.h`, laid out as its struct is."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("q", "k", "v", "g", "beta")),
         *((name, ctypes.c_void_p) for name in ("chunks", "trees", "scratch")),
@@ -68,7 +72,8 @@ def delta_rule(
 
 def _in_whole_vectors(heads: Tensor) -> Tensor:
     """Pad each head to whole vectors. The heads of a token must lie side by side."""
-    if padding := -heads.shape[2] % LANES:
+    padding = -heads.shape[2] % LANES
+    if padding:
         heads = F.pad(heads, (0, padding))
     return heads.float() if heads[0].is_contiguous() else heads.float().contiguous()
 
@@ -89,6 +94,8 @@ def _run(
 
 
 class _DeltaRule(torch.autograd.Function):
+    """Both passes of the C delta rule."""
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, ctx.walk, ctx.scale = arguments
