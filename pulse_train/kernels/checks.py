@@ -165,6 +165,15 @@ def _over_two_trees(
     return output, *torch.autograd.grad(output, inputs, new(*output.shape))
 
 
+def _decode_linear(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
+    inputs, adapter = (
+        new(11, 80),
+        Adapter(new(16, 80), new(96, 8), (range(64), range(80, 112)), 0.5),
+    )
+    plain = kernels.decode_linear(inputs, new(72, 80), None, torch.float32)
+    return plain, kernels.decode_linear(inputs, new(112, 80), adapter, new.dtype)
+
+
 def _decode_attention(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
     """Two rows share a prompt, one has another, and one has none."""
     rows = [[3, 70, 100, 5], [3, 70, 110, 37], [73, 9, 150, 1], [0, 0, 160, 2]]
@@ -215,6 +224,7 @@ _CHECKS: dict[tuple[str, ...], Callable[[Kernels, _Inputs], Sequence[Tensor]]] =
     ("round_weights",): _rounding,
     ("convolution",): _convolution,
     ("delta_rule",): _delta_rule,
+    ("decode_linear",): _decode_linear,
     ("decode_attend",): _decode_attention,
     ("decode_convolve",): _decode_convolution,
     ("decode_delta_rule",): _decode_delta_rule,

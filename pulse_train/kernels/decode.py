@@ -7,11 +7,56 @@ With wrong shapes, a compiled kernel would read out of bounds and raise no error
 checked here.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
-from pulse_train.kernels.choice import choose_decoding
+from pulse_train.kernels.adapter import Adapter
+from pulse_train.kernels.choice import choose_decoding, kernels_for
+from pulse_train.kernels.decoding import reference
 from pulse_train.kernels.decoding.draws import Filters
+from pulse_train.kernels.linear import matrices_of
+from pulse_train.kernels.quantized import QuantizedLayout
+
+#: Beyond this many rows, training's products are the faster ones.
+FEW_ROWS = 64
+
+
+def decode_linear(
+    inputs: Tensor, weight: Tensor, packing: QuantizedLayout | None, adapter: Adapter | None
+) -> Tensor:
+    """Return `inputs [R, in] @ weight [out, in].T` plus the adapters' terms, without a gradient.
+
+    With `packing`, `weight` holds quantized bytes.
+    """
+    if packing is not None:
+        weight = matrices_of(weight, None, packing, inputs)
+    kernel = _few_rows_kernel(inputs)
+    if kernel is not None:
+        return kernel(inputs, weight, adapter, inputs.dtype)
+    if adapter is None:
+        return kernels_for(inputs).product(inputs, weight.T)
+    return kernels_for(inputs).lora_product(inputs, weight, adapter)[0]
+
+
+def decode_logits(hidden: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """Return the sum of each `hidden [R, H] @ weight [V, H].T`. It may have a wider dtype."""
+    kernel = _few_rows_kernel(hidden[0])
+    if kernel is None:
+        return kernels_for(hidden[0]).logits(hidden, weights)
+    logits = kernel(hidden[0], weights[0], None, torch.float32)
+    for rows, weight in zip(hidden[1:], weights[1:], strict=True):
+        logits += kernel(rows, weight, None, torch.float32)
+    return logits
+
+
+def _few_rows_kernel(inputs: Tensor) -> Callable[..., Tensor] | None:
+    """The product for few rows, if this device has a compiled one and `inputs` suits it."""
+    kernel = choose_decoding(inputs.device, inputs.dtype).decode_linear
+    if kernel is reference.decode_linear or not 0 < inputs.shape[0] <= FEW_ROWS:
+        return None
+    return kernel
 
 
 def decode_attend(

@@ -1,4 +1,7 @@
-"""RMS norm, rotary embedding and SwiGLU, with few passes over memory and few saved tensors."""
+"""RMS norm, rotary embedding and SwiGLU, with few passes over memory and few saved tensors.
+
+Without a gradient they skip autograd, whose call takes longer than a decode step's kernel.
+"""
 
 from typing import Any
 
@@ -8,12 +11,17 @@ from torch import Tensor
 from pulse_train.kernels.choice import kernels_for
 from pulse_train.kernels.main_grad import main_grad_of
 
+#: Up to this many tokens, as in a decode step, one launch less matters more than memory.
+_FEW_TOKENS = 256
+
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalize the last dimension of `hidden`, which is `[T, H]` or `[T, heads, D]`.
 
     The result has `hidden`'s dtype. `weight` has that too, or is fp32.
     """
+    if not torch.is_grad_enabled():
+        return kernels_for(hidden).rms_norm(hidden, None, weight, eps)[0]
     return _RMSNorm.apply(hidden, None, weight, eps)
 
 
@@ -21,6 +29,8 @@ def add_rms_norm(
     hidden: Tensor, update: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Return the normalized sum `hidden + update` and the sum itself, both `[T, H]`."""
+    if not torch.is_grad_enabled():
+        return kernels_for(hidden).rms_norm(hidden, update, weight, eps)[:2]
     return _RMSNorm.apply(hidden, update, weight, eps)
 
 
@@ -52,11 +62,18 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     The first `R` of a head's `D` values rotate, and the others pass unchanged.
     """
+    if not torch.is_grad_enabled():
+        return _rotate(heads, cos, sin, 1, None)
     return _Rotate.apply(heads, cos, sin)
 
 
 def split_and_rotate(qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     """Split `qkv [T, heads + 2 * kv_heads, D]` into q, k and v, and rotate q and k."""
+    if not torch.is_grad_enabled() and qkv.shape[0] <= _FEW_TOKENS:
+        queries = qkv.shape[1] - 2 * kv_heads
+        qk, v = qkv.split_with_sizes([queries + kv_heads, kv_heads], 1)
+        q, k = _rotate(qk, cos, sin, 1, None).split_with_sizes([queries, kv_heads], 1)
+        return q, k, v
     return _SplitAndRotate.apply(qkv, kv_heads, cos, sin)
 
 
@@ -108,6 +125,8 @@ class _SplitAndRotate(torch.autograd.Function):
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """Return `silu(gate) * up` `[T, I]`. `gate_up [T, 2 * I]` holds gate, then up."""
+    if not torch.is_grad_enabled():
+        return kernels_for(gate_up).swiglu(gate_up)
     return _SwiGLU.apply(gate_up)
 
 

@@ -67,6 +67,7 @@ class Kernels(NamedTuple):
     round_weights: Callable[[Tensor, Tensor], Tensor] = rounding.round_weights
     convolution: Callable[..., Tensor] = recurrent.convolution
     delta_rule: Callable[..., Tensor] = recurrent.delta_rule
+    decode_linear: Callable[..., Tensor] = decoding.decode_linear
     decode_attend: Callable[..., Tensor] = decoding.decode_attend
     decode_convolve: Callable[..., Tensor] = decoding.decode_convolve
     decode_delta_rule: Callable[..., Tensor] = decoding.decode_delta_rule

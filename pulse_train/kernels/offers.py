@@ -43,7 +43,7 @@ def for_decoding(device: torch.device, dtype: torch.dtype) -> list[Offer]:
     """The kernels of a decode step."""
     if gpu_capability(device):
         return [triton_decoding()]
-    return []
+    return [cpu.decoding(dtype)] if dtype in cpu.DTYPES else []
 
 
 def for_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> list[Offer]:

@@ -40,12 +40,12 @@ def test_the_recurrent_steps(dtype):
 
 @pytest.mark.parametrize("filters", decoding.FILTERS, ids=str)
 def test_a_draw_is_the_best_token_that_the_filters_leave(filters):
-    decoding.check_draws(DEVICE, filters, 256 if REAL else 6)
+    decoding.check_draws(DEVICE, torch.bfloat16, filters, 256 if REAL else 6)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_broken_logits_end_the_draw():
-    decoding.check_draws_from_broken_logits(DEVICE)
+    decoding.check_draws_from_broken_logits(DEVICE, torch.bfloat16)
 
 
 def sampled(model, requests, params, **limits):

@@ -65,6 +65,7 @@ def test_all_kernels_pass_their_first_check_and_are_chosen(dtype):
     plain -= {"convolution", "delta_rule"}
     # And these only for a model that samples.
     plain -= {"decode_attend", "decode_convolve", "decode_delta_rule", "choose_tokens"}
+    plain -= {"decode_linear"}
     assert plain <= ({"attend"} if dtype == torch.float32 else set())
 
 

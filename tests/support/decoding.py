@@ -103,13 +103,13 @@ def filtered_by_transformers(logits, filters):
     return scores
 
 
-def check_draws(device, filters, rows):
+def check_draws(device, dtype, filters, rows):
     """Every implementation draws the same token: the best that transformers' filters leave."""
     logits = random_tensors(device, torch.float32)(rows, 5003) * 2
     logits[:, 7:4200:3] = -torch.inf
     keys = torch.randint(-(2**63), 2**63 - 1, (rows,), generator=torch.Generator().manual_seed(1))
     keys, positions = keys.to(device), torch.arange(rows, device=device)
-    tokens, log_probs = decode.choose_tokens(logits, keys, positions, filters, torch.float32)
+    tokens, log_probs = decode.choose_tokens(logits, keys, positions, filters, dtype)
     scores = logits
     if filters.temperature:
         noise = draws.gumbel_noise(keys, positions, 5003)
@@ -119,12 +119,12 @@ def check_draws(device, filters, rows):
     assert (log_probs - exact[:, 0]).abs().max() < 5e-6
 
 
-def check_draws_from_broken_logits(device):
+def check_draws_from_broken_logits(device, dtype):
     """A model that has diverged must not hang the draw, or give an id outside the vocabulary."""
     logits = random_tensors(device, torch.float32)(4, 100)
     logits[0], logits[1, 5], logits[2, 9], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
     keys = torch.arange(4, device=device)
     for filters in FILTERS:
-        tokens, log_probs = decode.choose_tokens(logits, keys, keys, filters, torch.float32)
+        tokens, log_probs = decode.choose_tokens(logits, keys, keys, filters, dtype)
         assert 0 <= tokens.min() <= tokens.max() < 100
         assert not log_probs.isfinite().any()

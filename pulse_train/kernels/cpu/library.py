@@ -40,24 +40,26 @@ Argument = Tensor | int | float | ctypes.Structure | None
 
 def call(
     name: str, *arguments: Argument, package: str = "", dtype: torch.dtype = torch.float32
-) -> None:
-    """Call a C kernel, in its build for tensors of `dtype`.
+) -> int:
+    """Call a C kernel, in its build for tensors of `dtype`. Returns its status, if it has one.
 
     Tensors and structures go as pointers, so the caller must check shapes, strides and types.
     """
     if torch.is_grad_enabled():
         raise RuntimeError("pulse-train's layers have no second derivative: drop create_graph.")
-    getattr(library(package, dtype), name)(*map(_to_c, arguments))
+    kernel = getattr(library(package, dtype), name)
+    if kernel.argtypes is None:
+        # ctypes then converts the arguments of all later calls, far faster than Python could.
+        kernel.argtypes = [_c_type(argument) for argument in arguments]
+    return kernel(*[each.data_ptr() if isinstance(each, Tensor) else each for each in arguments])
 
 
-def _to_c(argument: Argument) -> object:
-    if isinstance(argument, Tensor):
-        return ctypes.c_void_p(argument.data_ptr())
+def _c_type(argument: Argument) -> type:
+    if argument is None or isinstance(argument, Tensor):
+        return ctypes.c_void_p
     if isinstance(argument, ctypes.Structure):
-        return ctypes.byref(argument)
-    if isinstance(argument, float):
-        return ctypes.c_float(argument)
-    return None if argument is None else ctypes.c_int64(argument)
+        return ctypes.POINTER(type(argument))
+    return ctypes.c_float if isinstance(argument, float) else ctypes.c_int64
 
 
 @cache

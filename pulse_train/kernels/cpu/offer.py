@@ -18,6 +18,8 @@ from pulse_train.kernels.cpu import (
     softmax,
 )
 from pulse_train.kernels.cpu.bf16 import lora, products
+from pulse_train.kernels.cpu.decoding import PACKAGE as DECODING
+from pulse_train.kernels.cpu.decoding import kernels as decode
 from pulse_train.kernels.cpu.processor import bf16_unit
 from pulse_train.kernels.cpu.recurrent.convolution import convolution
 from pulse_train.kernels.cpu.recurrent.delta_rule import delta_rule
@@ -66,6 +68,17 @@ def recurrent_layers(dtype: torch.dtype) -> Offer:
     if dtype != torch.float32:
         kernels = {name: partial(_in_fp32, kernel) for name, kernel in kernels.items()}
     name = library.instruction_set()
+    return Offer(name, f"compiled for {name}", kernels)
+
+
+def decoding(dtype: torch.dtype) -> Offer:
+    """Build or load the kernels of a decode step."""
+    library.library(DECODING, dtype)
+    kernels = by_name([decode.decode_attend, decode.decode_delta_rule])
+    kernels["choose_tokens"] = partial(decode.choose_tokens, dtype=dtype)
+    if dtype == torch.float32 or bf16_unit() != "AMX":
+        kernels["decode_linear"] = decode.decode_linear
+    name = library.instruction_set(dtype)
     return Offer(name, f"compiled for {name}", kernels)
 
 

@@ -1,11 +1,23 @@
-"""Attention over the key-value cache, and one step of the recurrent layers, in plain torch."""
+"""The layers of a decode step in plain torch. `kernels/decode.py` documents each of them."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pulse_train.kernels.adapter import Adapter, lora_product
+from pulse_train.kernels.matmul import matmul
+
 #: Added to the squared length of a query or a key before the delta rule normalizes it.
 NORM_EPSILON = 1e-6
+
+
+def decode_linear(
+    inputs: Tensor, weight: Tensor, adapter: Adapter | None, dtype: torch.dtype
+) -> Tensor:
+    """The outputs have `dtype`, which is that of the inputs or fp32."""
+    if adapter is None:
+        return matmul(inputs, weight.T).to(dtype)
+    return lora_product(inputs, weight, adapter)[0].to(dtype)
 
 
 def decode_attend(

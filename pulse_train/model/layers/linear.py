@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pulse_train.distributed.layout import Shard
 from pulse_train.kernels.adapter import Adapter
+from pulse_train.kernels.decode import decode_linear
 from pulse_train.kernels.linear import linear
 from pulse_train.kernels.lora import lora_linear
 from pulse_train.model.config import ModelConfig
@@ -91,12 +92,22 @@ class ParallelLinear(nn.Module):
 
     def _product(self, inputs: Tensor, bias: Tensor | None, forward_pass: ForwardPass) -> Tensor:
         """Return the outputs of the weight, the `bias` and the adapters, if there are any."""
+        if forward_pass.inputs.sampling:
+            return self._product_for_sampling(inputs, bias)
         weight = self._synced(self.weight)
         if self.lora_a is None:
             return linear(inputs, weight, bias, None, self.quantized)
         sites = [f"{self.site} {number}" for number in range(len(self._adapted))]
         adapter = self._adapter(inputs, self._adapted, sites, forward_pass)
         outputs = lora_linear(inputs, weight, self.quantized, adapter)
+        return outputs if bias is None else outputs.add_(bias)
+
+    def _product_for_sampling(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        adapter = None
+        if self._adapted:
+            assert self.lora is not None and self.lora_a is not None and self.lora_b is not None
+            adapter = Adapter(self.lora_a, self.lora_b, self._adapted, self.lora.scale)
+        outputs = decode_linear(inputs, self.weight, self.quantized, adapter)
         return outputs if bias is None else outputs.add_(bias)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pulse_train.kernels.choice import kernels_for
 from pulse_train.kernels.cross_entropy import Targets, summed_loss, token_losses
+from pulse_train.kernels.decode import decode_logits
 from pulse_train.kernels.linear import linear
 from pulse_train.model.config import ModelConfig
 from pulse_train.model.forward_pass import ForwardPass
@@ -58,7 +58,7 @@ class LMHead(nn.Module):
         cap = spec.logit_softcap
         if inputs.sampling:
             factors = hidden, self.weight, *adapter
-            logits = kernels_for(hidden).logits(factors[::2], factors[1::2])
+            logits = decode_logits(factors[::2], factors[1::2])
             return logits.div_(cap).tanh_().mul_(cap) if cap else logits
         if inputs.labels is None:
             logits = linear(hidden, self.weight)
