@@ -19,17 +19,28 @@ INLINE Floats load_some_words(const Value *from, int64_t left) {
     return load_words(copy);
 }
 
+/* `multiply_add` with one word in every lane. */
+INLINE Floats multiply_word(Floats sum, Floats words, const float *word) {
+#ifdef __AVX512BF16__
+    /* gcc would spread the word with an instruction of its own, which costs a fifth more time. */
+    __asm__("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(words), "m"(*word));
+    return sum;
+#else
+    return multiply_add(sum, words, spread_word(word));
+#endif
+}
+
 /* Add to `sums` [count] the products of a transposed `square` with `count` rows of words. */
 INLINE void add_square(Floats *sums, const Floats *square, const float *rows, int count) {
     Floats own[count];
-#pragma GCC unroll 12
+#pragma GCC unroll 16
     for (int i = 0; i < count; i++) own[i] = sums[i];
 #pragma GCC unroll 16
     for (int word = 0; word < LANES; word++)
-#pragma GCC unroll 12
+#pragma GCC unroll 16
         for (int i = 0; i < count; i++)
-            own[i] = multiply_add(own[i], square[word], spread_word(rows + i * LANES + word));
-#pragma GCC unroll 12
+            own[i] = multiply_word(own[i], square[word], rows + i * LANES + word);
+#pragma GCC unroll 16
     for (int i = 0; i < count; i++) sums[i] = own[i];
 }
 
@@ -59,8 +70,14 @@ INLINE void add_dots(Floats *sums, const float *lines, int64_t count, const Valu
         }
         transpose_square(square);
         int64_t row = 0;
-        for (; row + LANES / 2 <= count; row += LANES / 2)
+        /* Each sum waits for its last product, so the more rows go together, the better. */
+        for (; row + LANES <= count; row += LANES)
+            add_square(sums + row, square, lines + row * LANES, LANES);
+        if (row + LANES / 2 <= count) {
             add_square(sums + row, square, lines + row * LANES, LANES / 2);
+            row += LANES / 2;
+        }
+#pragma GCC unroll 1
         for (; row < count; row++) add_square(sums + row, square, lines + row * LANES, 1);
     }
 }
