@@ -1,8 +1,9 @@
-"""Replays the decode step from CUDA graphs.
+"""Replays the decode step: from CUDA graphs on a GPU, and from a recording on a CPU.
 
 A step of an 8B model has some 400 launches, which take the host longer than the GPU needs to run
 them. A graph starts them all at once. It fixes every shape and address, so there is one for each of
-a few numbers of rows, and they last as long as one round's cache.
+a few numbers of rows, and they last as long as one round's cache. For a small model on a CPU,
+the layers' Python takes as long as their kernels, and a recording does without it.
 """
 
 import math
@@ -14,21 +15,58 @@ from functools import cache
 
 import torch
 
+from pulse_train.kernels.cpu.recording import Recording
+
 #: So few rows cost a GPU no more than one does, since reading the weights takes the time.
 _FEWEST_ROWS = 8
 #: Graphs are for powers of two up to this many rows, and for its multiples beyond.
 _ROW_STEP = 64
+#: On a CPU, each row costs time. A recording is for a multiple of this many, or for fewer.
+_CPU_ROW_STEP = 4
+#: Recording costs what a few replays save, so it waits until the rows have lasted this many steps.
+_STEPS_BEFORE_RECORDING = 4
 
 
-def graph_rows(rows: int) -> int:
-    """The rows of the smallest graph that has room for `rows`."""
+def replayed(step: Callable[[int], None], device: torch.device) -> Callable[[int], None]:
+    """A faster `step(rows)`, which may change nothing but tensors that outlive it."""
+    return DecodeGraphs(step, device) if device.type == "cuda" else RecordedSteps(step)
+
+
+def graph_rows(rows: int, device: torch.device) -> int:
+    """The rows of the smallest graph or recording that has room for `rows`."""
+    if device.type != "cuda":
+        return rows if rows < _CPU_ROW_STEP else math.ceil(rows / _CPU_ROW_STEP) * _CPU_ROW_STEP
     if rows > _ROW_STEP:
         return math.ceil(rows / _ROW_STEP) * _ROW_STEP
     return max(1 << (rows - 1).bit_length(), _FEWEST_ROWS)
 
 
+class RecordedSteps:
+    """The CPU's replay. It keeps one recording, for the newest number of rows."""
+
+    def __init__(self, step: Callable[[int], None]) -> None:
+        self._step, self._rows, self._eager_steps = step, 0, 0
+        self._recording: Recording | None = None
+        self._replayable = True
+
+    def __call__(self, rows: int) -> None:
+        if rows != self._rows:
+            self._rows, self._eager_steps, self._recording = rows, 0, None
+        if self._recording is not None:
+            self._recording.replay()
+        elif self._replayable and self._eager_steps >= _STEPS_BEFORE_RECORDING:
+            recording = Recording()
+            with recording:
+                self._step(rows)
+            self._replayable = recording.replayable
+            self._recording = recording if recording.replayable else None
+        else:
+            self._step(rows)
+            self._eager_steps += 1
+
+
 class DecodeGraphs:
-    """Takes the place of `step(rows)`, which may change nothing but tensors that outlive it."""
+    """The GPU's replay."""
 
     def __init__(self, step: Callable[[int], None], device: torch.device) -> None:
         self._step, self._device = step, device

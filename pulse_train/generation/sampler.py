@@ -19,7 +19,7 @@ from pulse_train.distributed.mesh import Mesh
 from pulse_train.errors import TrainingError, UserError
 from pulse_train.generation.cache import CACHE_SHARE, Cache, CacheCost, CacheSize
 from pulse_train.generation.decoder import Decoder, DecoderShape, prefill
-from pulse_train.generation.graphs import DecodeGraphs, graph_rows, warn_once
+from pulse_train.generation.graphs import graph_rows, replayed, warn_once
 from pulse_train.generation.requests import Completion, FindEnd, Request, SamplingParams
 from pulse_train.generation.scheduler import Admitted, Prompt, Reply, Scheduler
 from pulse_train.generation.stages import Stages, ThroughEngine
@@ -45,14 +45,14 @@ class SamplerLimits:
     prefill_tokens: int
     #: The most bytes of cache. None means `CACHE_SHARE` of the free memory.
     cache_bytes: int | None = None
-    #: Whether to replay the decode step from CUDA graphs, on the layouts that allow it.
+    #: Whether to replay the decode step (see `graphs.py`), on the layouts that allow it.
     graphs: bool = False
 
     @classmethod
     def of(cls, device_type: str) -> "SamplerLimits":
         if device_type == "cuda":
             return cls(replies=256, steps=16, prefill_tokens=8192, graphs=True)
-        return cls(replies=64, steps=4, prefill_tokens=2048)
+        return cls(replies=64, steps=4, prefill_tokens=2048, graphs=True)
 
     def cache_size(self, prompts: Sequence[Prompt], streams: int, cost: CacheCost) -> CacheSize:
         """The cache that these prompts can make use of, as far as `cache_bytes` allows."""
@@ -190,7 +190,7 @@ class _Round:
         self._decoder = Decoder(sampler.stages, self._cache, shape, filters)
         self._decode_step: Callable[[int], None] = self._decoder.step
         if sampler.graphs:
-            self._decode_step = DecodeGraphs(self._decoder.step, self._cache.device)
+            self._decode_step = replayed(self._decoder.step, self._cache.device)
 
     @torch.no_grad()
     def admit(self) -> bool:
@@ -305,7 +305,7 @@ class _Round:
 
     def _padded(self, replies: int) -> int:
         if self._sampler.graphs:
-            replies = graph_rows(replies)
+            replies = graph_rows(replies, self._sampler.model.config.device)
         multiple = self._sampler.stages.multiple_of
         return max(math.ceil(replies / multiple), 1) * multiple
 

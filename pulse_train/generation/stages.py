@@ -31,10 +31,12 @@ class Stages:
 
     @property
     def capturable(self) -> bool:
-        """Whether a CUDA graph can hold the stream's exchanges. Pipeline stages' need the host."""
+        """Whether a replay can repeat the stream's exchanges. Only NCCL's collectives allow it."""
         if not (self.model.first and self.model.last) or self._cp.size > 1:
             return False
-        return self._tp.size == 1 or dist.get_backend() != "gloo"
+        return self._tp.size == 1 or (
+            self.model.config.device.type == "cuda" and dist.get_backend() != "gloo"
+        )
 
     def forward(self, inputs: ModelInputs) -> Tensor | None:
         """Run this stage. The last one returns logits for its part of the vocabulary."""

@@ -72,6 +72,8 @@ def test_neighbouring_draws_are_independent_and_follow_the_distribution(dtype, v
     [
         (1, 576, 960, 0, ()),
         (19, 71, 45, 0, ()),
+        (29, 72, 45, 0, ()),
+        (41, 72, 32, 0, ()),
         (64, 40, 100, 37, (range(32), range(48, 96))),
         (3, 64, 40, 4, (range(8, 40),)),
         (65, 32, 16, 2, (range(16),)),
@@ -94,10 +96,26 @@ def test_a_linear_layer_with_its_adapters(dtype, rows, depth, width, rank, colum
     assert torch.equal(decode.decode_linear(inputs, weight, None, adapter), expected.to(dtype))
 
 
+def test_a_rows_attention_does_not_depend_on_the_other_rows(dtype):
+    if choose_decoding(CPU, dtype).name == "torch":
+        pytest.skip("torch's products round by their shapes")
+    new = decoding.random_tensors(CPU, dtype)
+    q, keys, values = new(11, 10, 64), new(2, 600, 64), new(2, 600, 64)
+    rows = [(0, 300, 300 + 20 * row, 1 + row // 2) for row in range(11)]
+    spans = torch.tensor(rows, dtype=torch.int32)
+    for window in (None, 100):
+
+        def attend(rows, window=window):
+            cache = keys, values, spans[rows]
+            return decode.decode_attend(q[rows], None, None, *cache, window, None, 400)
+
+        assert torch.equal(attend(range(11)), torch.cat([attend([row]) for row in range(11)]))
+
+
 def test_a_rows_product_does_not_depend_on_the_other_rows(dtype):
     if choose_decoding(CPU, dtype).decode_linear.__module__ != kernels.__name__:
         pytest.skip("torch's products round by their shapes")
     new = decoding.random_tensors(CPU, dtype)
-    inputs, weight = new(27, 300), new(200, 300)
+    inputs, weight = new(29, 300), new(200, 300)
     alone = torch.cat([decode.decode_logits([row[None]], [weight]) for row in inputs])
     assert torch.equal(decode.decode_logits([inputs], [weight]), alone)

@@ -6,13 +6,15 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from pulse_train.atomic import write_atomically
 from pulse_train.kernels.cpu.processor import bf16_unit
@@ -40,18 +42,30 @@ Argument = Tensor | int | float | ctypes.Structure | None
 
 def call(
     name: str, *arguments: Argument, package: str = "", dtype: torch.dtype = torch.float32
-) -> int:
-    """Call a C kernel, in its build for tensors of `dtype`. Returns its status, if it has one.
+) -> None:
+    """Call a C kernel, in its build for tensors of `dtype`.
 
     Tensors and structures go as pointers, so the caller must check shapes, strides and types.
     """
+    if has_torch_function(arguments):
+        # So a `Recording` sees the call, as it sees those of torch's own functions.
+        handle_torch_function(call, arguments, name, *arguments, package=package, dtype=dtype)
+        return
     if torch.is_grad_enabled():
         raise RuntimeError("pulse-train's layers have no second derivative: drop create_graph.")
+    bound(name, arguments, package, dtype)()
+
+
+def bound(
+    name: str, arguments: Sequence[Argument], package: str, dtype: torch.dtype
+) -> Callable[[], object]:
+    """A C kernel with its arguments. It holds only the addresses of the tensors."""
     kernel = getattr(library(package, dtype), name)
     if kernel.argtypes is None:
         # ctypes then converts the arguments of all later calls, far faster than Python could.
         kernel.argtypes = [_c_type(argument) for argument in arguments]
-    return kernel(*[each.data_ptr() if isinstance(each, Tensor) else each for each in arguments])
+    values = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    return partial(kernel, *values)
 
 
 def _c_type(argument: Argument) -> type:

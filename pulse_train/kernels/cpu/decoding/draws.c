@@ -55,7 +55,8 @@ static int64_t likeliest(Row row) {
     }
     int best = 0;
     for (int lane = 1; lane < LANES; lane++)
-        if (peaks[lane] > peaks[best] || (peaks[lane] == peaks[best] && firsts[lane] < firsts[best]))
+        if (peaks[lane] > peaks[best] ||
+            (peaks[lane] == peaks[best] && firsts[lane] < firsts[best]))
             best = lane;
     return firsts[best] + best;
 }

@@ -28,15 +28,16 @@ def decode_linear(
         count, rank, scale = len(adapter.columns), b.shape[1], float(adapter.scale)
         assert a.dtype == b.dtype == inputs.dtype and a.shape == (count * rank, depth)
     output = torch.empty(rows, width, dtype=dtype, device=inputs.device)
-    failed = call(
+    # Room for copies of the inputs and of each narrow product, in whole vectors.
+    row_size = 2 * (depth + LANES) + count * (rank + LANES)
+    scratch = inputs.new_empty(rows + LANES, row_size, dtype=torch.float32)
+    call(
         "decode_linear",
-        *(inputs.contiguous(), weight.contiguous(), output, dtype == torch.float32),
+        *(inputs.contiguous(), weight.contiguous(), output, scratch, dtype == torch.float32),
         *(rows, width, depth, a, b, parts, count, rank, scale, torch.get_num_threads()),
         package=PACKAGE,
         dtype=inputs.dtype,
     )
-    if failed:
-        raise MemoryError
     return output
 
 
