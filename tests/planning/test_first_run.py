@@ -167,7 +167,7 @@ def test_a_small_step_takes_fewer_gpus_and_splits_no_small_model(tiny):
 
 
 def test_python_and_the_other_commands_take_the_file_of_init(tiny, one_layer, capsys):
-    init(tiny, model=one_layer, train_iters=1)
+    init(tiny, model=one_layer, train_iters=1, fp32=True)
     assert train(Path("train.yaml")).finished
     before = column("runs/train", "loss", "eval.jsonl")[0]
     capsys.readouterr()
