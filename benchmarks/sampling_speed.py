@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pulse_train.launch.openmp import limit_spinning
@@ -79,9 +80,9 @@ LEADING = {
 }
 
 
-def draw_prompts(count: int) -> list[list[int]]:
+def draw_prompts(folder: Path, count: int) -> list[list[int]]:
     """The instruction and the first question of `toolcall` records, of 150 to 300 tokens."""
-    with gzip.open(DATA / "toolcall-train.jsonl.gz", "rt") as lines:
+    with gzip.open(folder / "toolcall-train.jsonl.gz", "rt") as lines:
         records = list(map(json.loads, lines))
     random.Random(0).shuffle(records)
     tokenizer, prompts = transformers.AutoTokenizer.from_pretrained(MODEL), []
@@ -97,8 +98,8 @@ def draw_prompts(count: int) -> list[list[int]]:
     return prompts
 
 
-def workloads() -> dict[str, Workload]:
-    prompts = draw_prompts(4)
+def workloads(folder: Path) -> dict[str, Workload]:
+    prompts = draw_prompts(folder, 4)
     return {
         "even": Workload(prompts, 8, [64] * 4),
         "uneven": Workload(prompts, 8, [8, 24, 64, 160]),
@@ -248,13 +249,14 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
     parser.add_argument("--search", action="store_true", help="try all of transformers' ways")
     parser.add_argument("--ours", action="store_true", help="do not run transformers")
+    parser.add_argument("--data", type=Path, default=DATA, help="holds toolcall-train.jsonl.gz")
     options = parser.parse_args()
     if set(options.parts) - set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
     keep_freed_memory()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    precision, known, met = "bf16" if bf16_is_faster() else "fp32", workloads(), True
+    precision, known, met = "bf16" if bf16_is_faster() else "fp32", workloads(options.data), True
     print(f"{torch.get_num_threads()} threads, transformers {transformers.__version__}")
     for name in options.parts or parts:
         if name == "length":

@@ -5,12 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pulse_train.config.adapter import LoraOptions
 from pulse_train.generation import graphs
 from pulse_train.generation.requests import SamplingParams
 from pulse_train.generation.sampler import Sampler, SamplerLimits
 from pulse_train.kernels.cpu import recording
 from pulse_train.kernels.cpu.recording import Recording
 from pulse_train.kernels.elementwise import swiglu
+from pulse_train.model.transformer import Transformer
+from pulse_train.peft.lora import new_lora
+from pulse_train.peft.quantization import Quantization
 from tests.model.test_transformer import load
 from tests.support.cpu_kernels import skip_unless_buildable
 from tests.support.models import FAMILIES, make_model
@@ -26,7 +30,23 @@ def compiled_kernels_without_gradients():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replayed_steps_give_the_replies_of_eager_ones(tmp_path, monkeypatch, family):
-    model = load(make_model(tmp_path, family), dtype=torch.bfloat16)
+    assert_replays_agree(load(make_model(tmp_path, family), dtype=torch.bfloat16), monkeypatch)
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_adapters_and_a_quantized_base_are_replayed(tmp_path, monkeypatch, quantize):
+    base = load(make_model(tmp_path, hidden_size=192))
+    config = replace(base.config, lora=new_lora(LoraOptions(lora_rank=4), base.config.spec))
+    model = Transformer(replace(config, quantization=quantize and Quantization(quantize)))
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        # These bytes are valid codes, and also small scales.
+        values = parameter if parameter.is_floating_point() else parameter.view(torch.float32)
+        values.normal_(std=0.1, generator=generator)
+    assert_replays_agree(model, monkeypatch)
+
+
+def assert_replays_agree(model, monkeypatch):
     # The third prompt takes over the rows of the first, and at the end there are fewer rows.
     pairs = zip(random_requests(5, 30, 1), (8, 12, 14), strict=True)
     requests = [replace(request, max_completion_length=length) for request, length in pairs]

@@ -53,7 +53,7 @@ def sampled(model, requests, params, **limits):
     return [replies for _, replies in sorted(sampler.sample(requests, params))]
 
 
-@pytest.mark.parametrize("family", ["llama3", "gpt-oss", "qwen3.5"] if REAL else ["llama3"])
+@pytest.mark.parametrize("family", ["llama3", "gpt-oss", "qwen3.5"])
 def test_log_probabilities_are_those_of_transformers(tmp_path, whole_model, family):
     folder = make_model(tmp_path, family)
     model, reference = load(folder, device=DEVICE), reference_model(folder, torch.float32)

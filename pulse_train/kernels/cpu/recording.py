@@ -36,7 +36,7 @@ class Recording(TorchFunctionMode):
         self.replayable = not torch.is_inference_mode_enabled()
         self._calls: list[Callable[[], object]] = []
         # C kernels are replayed with plain addresses, so all that they touch must stay allocated.
-        self._held: list[Tensor] = []
+        self._held: list[torch.UntypedStorage] = []
         self._buffers: dict[int, np.ndarray] = {}
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         self._bytes = 0
@@ -62,7 +62,9 @@ class Recording(TorchFunctionMode):
         call = library.bound(name, arguments, **build)
         call()
         self._calls.append(call)
-        self._held += [each for each in _tensors(arguments) if _address(each) not in self._buffers]
+        for tensor in _tensors(arguments):
+            if _address(tensor) not in self._buffers:
+                self._held.append(tensor.untyped_storage())
 
     def _call_torch(self, call: partial[Any]) -> Any:
         inputs = list(_tensors([call.args, list(call.keywords.values())]))
