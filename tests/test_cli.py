@@ -119,6 +119,6 @@ def test_the_users_own_way_of_waiting_stays(given):
 
 def test_the_public_api_is_what_was_promised():
     promised = {"EvalConfig", "Score", "TrainConfig", "TrainResult", "TrainingError", "UserError"}
-    promised |= {"ModelSpec", "Reply", "evaluate", "packing_map", "train"}
+    promised |= {"ModelSpec", "Reply", "Trainer", "evaluate", "packing_map", "train"}
     assert set(pulse_train.__all__) == promised
     assert all(callable(getattr(pulse_train, name)) for name in pulse_train.__all__)
