@@ -35,6 +35,8 @@ def add_rms_norm(
 
 
 class _RMSNorm(torch.autograd.Function):
+    """Both passes of the norm, with or without the residual's addition."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Any:
         normed, summed, scales = kernels_for(hidden).rms_norm(hidden, update, weight, eps)
@@ -79,7 +81,8 @@ def split_and_rotate(qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor) -> tu
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int, out: Tensor | None) -> Tensor:
     out = heads.new_empty(heads.shape) if out is None else out
-    if (width := 2 * cos.shape[2]) < heads.shape[2]:
+    width = 2 * cos.shape[2]
+    if width < heads.shape[2]:
         out[..., :width] = _rotate(heads[..., :width], cos, sin, direction, None)
         out[..., width:] = heads[..., width:]
         return out
@@ -90,6 +93,8 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int, out: Tensor
 
 
 class _Rotate(torch.autograd.Function):
+    """The rotary embedding. Its backward pass rotates the other way."""
+
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.angles = cos, sin
@@ -131,6 +136,8 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 class _SwiGLU(torch.autograd.Function):
+    """SwiGLU, which keeps only its input for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)

@@ -27,6 +27,8 @@ def linear(
 
 
 class _Linear(torch.autograd.Function):
+    """Both passes of `linear`."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -63,7 +63,7 @@ def test_every_kernel_of_a_llama_is_compiled():
     # These are chosen only for a model that samples.
     others |= {"decode_attend", "decode_convolve", "decode_delta_rule", "choose_tokens"}
     others |= {"decode_linear"}
-    assert plain == {"replaced", "round_weights", *others}
+    assert plain == {"replaced", *others}
 
 
 def among_nans(random, rows, columns):

@@ -56,6 +56,8 @@ def layers(dtype: torch.dtype) -> Offer:
         remark += ", with torch's products on AMX"
     else:
         remark += ", with torch's products (this processor is faster in fp32)"
+    if dtype == torch.bfloat16:
+        offered.append(adamw.round_weights)
     kernels = by_name(offered)
     kernels["softmax_sums"] = partial(softmax.softmax_sums, dtype=dtype)
     return Offer(name, remark, kernels)
