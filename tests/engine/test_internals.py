@@ -171,7 +171,7 @@ def test_training_needs_no_compiler_and_prints_nothing_of_deepspeeds(tiny, tmp_p
     bare |= {"XDG_CACHE_HOME": str(tmp_path), "PULSE_TRAIN_KERNELS": "auto"}
     words = flags(tiny | {"save": tmp_path / "run", "nproc": 2, "pp": 2, precision: True})
     result = command("train", *words, env=bare)
-    warning = "WARNING: Torch's slower kernels replace all of ours, because gcc is not on PATH.\n"
+    warning = "WARNING: Torch's slower kernels replace ours, because gcc is not on PATH.\n"
     assert (result.returncode, without_advice(result.stderr)) == (0, warning)
     assert "stage=" not in result.stdout
     assert "kernels: torch's, which are slower" in result.stdout
