@@ -23,8 +23,8 @@ _FEWEST_ROWS = 8
 _ROW_STEP = 64
 #: On a CPU, each row costs time. A recording is for a multiple of this many, or for fewer.
 _CPU_ROW_STEP = 4
-#: Recording costs what a few replays save, so it waits until the rows have lasted this many steps.
-_STEPS_BEFORE_RECORDING = 4
+#: A first step may check kernels and fill tables, which a recording must not see.
+_STEPS_BEFORE_RECORDING = 1
 
 
 def replayed(step: Callable[[int], None], device: torch.device) -> Callable[[int], None]:

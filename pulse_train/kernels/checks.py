@@ -166,12 +166,9 @@ def _over_two_trees(
 
 
 def _decode_linear(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:
-    inputs, adapter = (
-        new(11, 80),
-        Adapter(new(16, 80), new(96, 8), (range(64), range(80, 112)), 0.5),
-    )
-    plain = kernels.decode_linear(inputs, new(72, 80), None, torch.float32)
-    return plain, kernels.decode_linear(inputs, new(112, 80), adapter, new.dtype)
+    adapter = Adapter(new(16, 80), new(96, 8), (range(64), range(80, 112)), 0.5)
+    plain = kernels.decode_linear(new(27, 80), new(72, 80), None, torch.float32)
+    return plain, kernels.decode_linear(new(3, 80), new(112, 80), adapter, new.dtype)
 
 
 def _decode_attention(kernels: Kernels, new: _Inputs) -> Sequence[Tensor]:

@@ -23,6 +23,15 @@ static void to_band(float *band, const Value *inputs, int64_t count, int64_t dep
         }
 }
 
+/* One word of a matrix in every lane. Without bf16 instructions, a value is widened to a word. */
+INLINE Floats spread_weight(const Value *weight) {
+#if defined(BF16) && PER_WORD == 1
+    return (Floats)((uint32_t)*weight << 16 | (Bits){0});
+#else
+    return spread_word(weight);
+#endif
+}
+
 /* Write to `sums` [BAND] what `add_dots` would add for LANES whole rows of `matrix`, bit for bit.
  * Here the matrix needs no transposing, since its words are spread one by one. */
 static void band_dots(Floats *sums, const float *band, const Value *matrix, int64_t depth) {
@@ -35,7 +44,7 @@ static void band_dots(Floats *sums, const float *band, const Value *matrix, int6
             Floats lower_inputs = AT(band + word * BAND + LANES);
 #pragma GCC unroll 8
             for (int n = 0; n < LANES / 2; n++) {
-                Floats weight = spread_word(rows + n * depth + word * PER_WORD);
+                Floats weight = spread_weight(rows + n * depth + word * PER_WORD);
                 upper[n] = multiply_add(upper[n], weight, upper_inputs);
                 lower[n] = multiply_add(lower[n], weight, lower_inputs);
             }
