@@ -68,13 +68,15 @@ class RewardScore(TypedDict):
     standard_error: float | None
     #: With several replies to a prompt: `pass@1`, `pass@2` and so on. A reward of 1 or more passes.
     pass_at: dict[str, float]
-    #: The prompts and the replies that the mean is over.
+    #: The prompts that the mean is over, and the replies for which the reward gave a number.
     prompts: int
     replies: int
     #: The other replies: those for which the reward returned None, and those on which it failed.
     not_applicable: int
     failed: int
-    #: The first records of the latter.
+    #: What each of the latter counts as in the mean: the lowest value seen, or 0 if that is lower.
+    floor: float
+    #: The first records with a failure.
     failures: list[RewardFailure]
     #: The means of what the function passed to `log_metric`.
     metrics: dict[str, float]

@@ -117,7 +117,8 @@ def evaluate_as_rank(
             for each, name in zip(others, names, strict=True)
         ]
     scores = []
-    for own, *rivals in zip(ours, *theirs, strict=True):
+    for on_one_set in zip(ours, *theirs, strict=True):
+        own, *rivals = _with_common_floors(on_one_set)
         compared = [
             _compare(own, rival, name, config.most_changed)
             for rival, name in zip(rivals, names, strict=True)
@@ -125,6 +126,17 @@ def evaluate_as_rank(
         comparison = compared[0].comparison if compared else None
         scores.append(replace(own.score, comparison=comparison, others=compared))
     return scores
+
+
+def _with_common_floors(models: Sequence[_Scored]) -> Iterator[_Scored]:
+    """A reply on which a reward has failed must count the same for every model."""
+    for model in models:
+        if model.replies is None:
+            yield model
+            continue
+        for other in models:
+            model.replies.tally.lower_floors(other.score.rewards)
+        yield model._replace(score=replace(model.score, rewards=model.replies.tally.scores()))
 
 
 def _compare(own: _Scored, other: _Scored, name: str, most_changed: int) -> OtherModel:

@@ -135,7 +135,7 @@ class _Generation:
         reader, count, digest = self._reader(), 0, xxh3_128()
         for prompts in self._rounds(reader.stream(self._sources)):
             check_token_ids(prompts, self._source)
-            self._rewards.check(prompts)
+            self._rewards.check_part(prompts)
             count += len(prompts)
             for prompt in prompts:
                 digest.update(json_line(prompt.record))
@@ -144,6 +144,7 @@ class _Generation:
         account = self._world.broadcast(reader.describe(listed if count else ""))
         if not count:
             raise UserError("\n".join(["No record of --data-path gives a prompt.", *account]))
+        self._rewards.finish_check("--data-path")
         self._world.print(f"template: {self._template.name}", *account, file=sys.stderr)
         identity = {"the prompts": digest.hexdigest()}
         return Header(identity, count, self._round_size, self._date.isoformat(), reader.set_aside)

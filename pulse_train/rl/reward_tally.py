@@ -2,6 +2,9 @@
 
 The replies to one prompt are not independent draws, so every statistic is over prompts: first the
 mean of a prompt's replies, then the mean of those and its standard error.
+
+A reply on which a reward fails counts as that reward's floor: its lowest value so far, or 0 if that
+is lower. Left out of the mean, garbage that makes a reward raise would improve a model's score.
 """
 
 import math
@@ -24,8 +27,10 @@ _NAMED_RECORDS, _KEPT_RECORDS = 10, 100
 class _Column:
     """What one reward has given so far."""
 
-    #: Each prompt's mean, by its record, and by its number among the records on that line.
-    means: dict[tuple[str, int], float] = field(default_factory=dict)
+    #: Each prompt's sum of values, their number, and its number of failures. A prompt is named by
+    #: its record, and by its number among the records on that line.
+    sums: dict[tuple[str, int], tuple[float, int, int]] = field(default_factory=dict)
+    floor: float = 0.0
     #: For each prompt: its replies, and those of them that passed.
     passes: list[tuple[int, int]] = field(default_factory=list)
     replies: int = 0
@@ -40,10 +45,19 @@ class _Column:
         self.replies += len(scored)
         self.not_applicable += len(values) - len(scored) - len(failures)
         self.failures += [(key[0], reason) for reason in failures]
-        if scored:
-            self.means[key] = statistics.fmean(scored)
+        self.floor = min([self.floor, *scored])
         if scored or failures:
+            self.sums[key] = math.fsum(scored), len(scored), len(failures)
             self.passes.append((len(values), sum(value >= PASSING_REWARD for value in scored)))
+
+    def means(self) -> dict[tuple[str, int], float]:
+        """Each prompt's mean. There are none if the reward has scored no reply at all."""
+        if not self.replies:
+            return {}
+        return {
+            key: (total + failed * self.floor) / (scored + failed)
+            for key, (total, scored, failed) in self.sums.items()
+        }
 
 
 class RewardTally:
@@ -72,6 +86,15 @@ class RewardTally:
         failures = ["a reward failed" for each in results if each.failures]
         self._total.add(key, [each.total for each in results], failures)
 
+    def lower_floors(self, scores: Mapping[str, RewardScore]) -> None:
+        """Take the floors of another model or step, where those are lower.
+
+        A model whose bad replies all fail has shown no low value of its own.
+        """
+        for name, column in self._reported.items():
+            if name in scores:
+                column.floor = min(column.floor, scores[name]["floor"])
+
     def scores(self) -> dict[str, RewardScore]:
         return {
             name: _score(column, with_passes=column is not self._total)
@@ -82,8 +105,8 @@ class RewardTally:
         """Compare prompt by prompt, so that the error leaves out how hard each prompt is."""
         found = {}
         for name, column in self._reported.items():
-            theirs = other._reported[name].means
-            changes = [mean - theirs[key] for key, mean in column.means.items() if key in theirs]
+            ours, theirs = column.means(), other._reported[name].means()
+            changes = [mean - theirs[key] for key, mean in ours.items() if key in theirs]
             mean, error = _mean_and_error(changes)
             found[name] = RewardDifference(mean=mean, standard_error=error, prompts=len(changes))
         return found
@@ -96,7 +119,7 @@ class RewardTally:
                 everything = column.replies + column.not_applicable + len(column.failures)
                 lines.append(
                     f"WARNING: the reward {name} failed for {len(column.failures)} of "
-                    f"{everything} replies, which have no score:"
+                    f"{everything} replies, which count as its worst:"
                 )
                 by_record = list(dict(column.failures).items())
                 lines += [f"  {origin}: it {why}" for origin, why in by_record[:_NAMED_RECORDS]]
@@ -134,7 +157,8 @@ def _mean_and_error(values: list[float]) -> tuple[float | None, float | None]:
 
 
 def _score(column: _Column, with_passes: bool) -> RewardScore:
-    mean, error = _mean_and_error(list(column.means.values()))
+    means = list(column.means().values())
+    mean, error = _mean_and_error(means)
     failures = list(dict(column.failures).items())[:_KEPT_RECORDS]
     fewest = min((replies for replies, _ in column.passes), default=1)
     pass_at = {}
@@ -144,10 +168,11 @@ def _score(column: _Column, with_passes: bool) -> RewardScore:
         mean=mean,
         standard_error=error,
         pass_at=pass_at,
-        prompts=len(column.means),
+        prompts=len(means),
         replies=column.replies,
         not_applicable=column.not_applicable,
         failed=len(column.failures),
+        floor=column.floor,
         failures=[RewardFailure(record=origin, reason=why) for origin, why in failures],
         metrics={name: statistics.fmean(values) for name, values in column.metrics.items()},
     )
@@ -175,11 +200,14 @@ def describe_rewards(scores: Mapping[str, RewardScore]) -> list[str]:
         others = score["pass_at"] | score["metrics"]
         parts += [f"{key} {value:.4f}" for key, value in others.items()]
         if score["replies"]:
-            parts.append(f"over {score['replies']} replies to {score['prompts']} prompts")
+            replies = score["replies"] + score["failed"]
+            parts.append(f"over {replies} replies to {score['prompts']} prompts")
         line = ", ".join(parts)
+        if score["failed"]:
+            line += f"; it failed for {score['failed']}"
+            if score["replies"]:
+                line += f" of them, which count as {score['floor']:g}"
         if score["replies"] and score["not_applicable"]:
             line += f"; it does not apply to {score['not_applicable']} more"
-        if score["failed"]:
-            line += f"; it failed for {score['failed']} more"
         lines.append(line)
     return lines

@@ -95,6 +95,8 @@ class Rewards:
         sources += map(_pickled, functions)
         self._builtin = set(options.reward) & BUILTIN_REWARDS.keys()
         self._columns: set[str] = set()
+        #: The built-in rewards that can use a gold of the set that is being checked.
+        self._applicable: set[str] = set()
         self._has_worked: set[str] = set()
         #: For each reward: the prompts on which it has hung or crashed since it last worked.
         self._stopped_on: dict[str, set[int]] = {name: set() for name in self.names}
@@ -116,16 +118,35 @@ class Rewards:
             process.close()
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Refuse records that lack the gold or the fields that the rewards need."""
+        """Refuse a set whose records lack the gold or the fields that the rewards need."""
+        if prompts:
+            self.check_part(prompts)
+            self.finish_check(prompts[0].file)
+
+    def check_part(self, prompts: Sequence[Prompt]) -> None:
+        """`check` for a set that is read in parts. `finish_check` must follow the last part."""
         self._columns |= _columns_of(prompts)
-        for process in self._processes if prompts else []:
+        for process in self._processes:
             if process.name in self._builtin:
-                _check_gold(process, prompts)
+                _refuse_missing_gold(process.name, prompts)
+                if process.name not in self._applicable and _applies_to_any(process, prompts):
+                    self._applicable.add(process.name)
+
+    def finish_check(self, file: str) -> None:
+        """Refuse a reward that no record of any part suits. Messages call the set `file`."""
+        applicable, self._applicable = self._applicable, set()
+        for process in self._processes:
+            if process.name in self._builtin:
+                if process.name not in applicable:
+                    raise UserError(
+                        f"--reward {process.name} applies to no record of {file}: no gold reply "
+                        f"or `answer` field holds {_GOLD_NEEDED[process.name]}."
+                    )
                 continue
             for name in sorted(process.parameters.required - _ALWAYS_GIVEN - self._columns):
                 raise UserError(
                     f"--reward {process.name} takes the argument {name}, and no record of "
-                    f"{prompts[0].file} has such a field."
+                    f"{file} has such a field."
                     f"{did_you_mean(name, sorted(self._columns | _ALWAYS_GIVEN))} A reward gets "
                     "prompts, completions, completion_ids, gold_completions, and a list for each "
                     "other field."
@@ -278,25 +299,22 @@ def _pickled(function: RewardFunction) -> bytes:
         ) from None
 
 
-def _check_gold(process: RewardProcess, prompts: Sequence[Prompt]) -> None:
-    name, golds = process.name, [gold_of(prompt) for prompt in prompts]
-    lacking = [prompt for prompt, gold in zip(prompts, golds, strict=True) if gold.missing]
+def _refuse_missing_gold(name: str, prompts: Sequence[Prompt]) -> None:
+    lacking = [prompt for prompt in prompts if gold_of(prompt).missing]
     if lacking:
         raise UserError(
             f"{lacking[0].origin}: --reward {name} needs a gold reply or an `answer` field, and "
             f"this record has neither ({len(lacking)} of {len(prompts)} records are so)."
         )
-    if name == "tool_call_match":
-        usable = any(expected_calls(gold) for gold in golds)
-    else:
-        # A reward gives None for a gold that it cannot use, whatever the reply.
-        calls = (process.call(1, {"replies": [{}], "golds": [gold]}) for gold in golds)
-        usable = any(call.values != [None] for call in calls)
-    if not usable:
-        raise UserError(
-            f"--reward {name} applies to no record of {prompts[0].file}: no gold reply or "
-            f"`answer` field holds {_GOLD_NEEDED[name]}."
-        )
+
+
+def _applies_to_any(process: RewardProcess, prompts: Sequence[Prompt]) -> bool:
+    golds = map(gold_of, prompts)
+    if process.name == "tool_call_match":
+        return any(expected_calls(gold) for gold in golds)
+    # A reward gives None for a gold that it cannot use, whatever the reply.
+    calls = (process.call(1, {"replies": [{}], "golds": [gold]}) for gold in golds)
+    return any(call.values != [None] for call in calls)
 
 
 def _columns_of(prompts: Iterable[Prompt]) -> set[str]:

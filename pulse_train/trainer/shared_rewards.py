@@ -38,6 +38,16 @@ class SharedRewards:
             if self._rewards:
                 self._rewards.check(prompts)
 
+    def check_part(self, prompts: Sequence[Prompt]) -> None:
+        with self._world.together():
+            if self._rewards:
+                self._rewards.check_part(prompts)
+
+    def finish_check(self, file: str) -> None:
+        with self._world.together():
+            if self._rewards:
+                self._rewards.finish_check(file)
+
     def score(
         self, groups: Sequence[Group], step: int = 0, total_steps: int = 0
     ) -> list[list[ReplyReward]]:

@@ -92,6 +92,8 @@ class Validation:
                 scores[name] = score
         for name in scores:
             if name in sampled:
+                for earlier in self._progress.scores:
+                    sampled[name].tally.lower_floors(earlier.get("rewards", {}))
                 scores[name] = replace(scores[name], rewards=sampled[name].tally.scores())
                 for line in sampled[name].warnings():
                     self._reporter.print(line)

@@ -250,3 +250,14 @@ def test_a_run_an_unfinished_adapter_and_its_checkpoint_are_models(settings, tin
     train(TrainConfig(**tiny, save=run, lora_rank=2))
     with pytest.raises(UserError, match="These differ: the model"):
         generate(settings, model=run, output=tmp_path / "run.jsonl")
+
+
+def test_a_reward_need_not_suit_a_record_in_every_round(settings):
+    prose = [record | {"answer": "some words"} for record in RECORDS]
+    write_jsonl(settings["data_path"], prose)
+    with pytest.raises(UserError, match="applies to no record of --data-path"):
+        generate(settings, reward="json_match")
+    prose[4]["answer"] = "[1]"
+    write_jsonl(settings["data_path"], prose)
+    rewards = [line["reward"] for line in parsed(generate(settings, reward="json_match"))]
+    assert rewards == [None] * 8 + [0, 0] + [None] * 4

@@ -133,12 +133,30 @@ def test_a_failure_is_named_and_the_output_stays_json(task, tmp_path, capfd):
     printed = capfd.readouterr()
     line = json.loads(printed.out)
     found = line["rewards"]["brittle"]
-    assert (line["loss"], found["failed"], found["prompts"]) == (None, 1, 5)
-    assert found["mean"] == pytest.approx((-1 / 2 - 1 + 1 + 1 / 2 + 1 / 3) / 5)
+    assert (line["loss"], found["failed"], found["prompts"]) == (None, 1, 6)
+    assert found["mean"] == pytest.approx((-1 / 2 - 1 - 1 + 1 + 1 / 2 + 1 / 3) / 6)
     assert (line["worst_replies"][0]["line"], line["worst_replies"][0]["reward"]) == (3, None)
     assert "prompts.jsonl:3: it raised ZeroDivisionError" in printed.err
     with pytest.raises(TrainingError, match="scored no reply, and failed for 6"):
         evaluate(EvalConfig(**task), reward=lambda completions: [math.nan] * len(completions))
+
+
+def test_a_model_gains_nothing_from_replies_that_make_the_reward_raise(task, tmp_path):
+    other = str(make_model(tmp_path / "other", "llama2"))
+    calls = tmp_path / "calls"
+
+    def harsh(number):
+        """The first model, which takes one call, is right twice. The other is right once."""
+        if not calls.exists():
+            calls.touch()
+            return [1 if n < 2 else -1 for n in number]
+        return [{0: 1}[n] for n in number]
+
+    (score,) = evaluate(EvalConfig(**task, compare_with=[other]), reward=harsh)
+    (rival,) = score.others
+    assert score.rewards["harsh"]["mean"] == pytest.approx(-2 / 6)
+    assert rival.score.rewards["harsh"]["mean"] == pytest.approx(-4 / 6)
+    assert rival.reward_differences["harsh"]["mean"] == pytest.approx(2 / 6)
 
 
 def test_the_worst_replies_cannot_control_the_terminal(task, tmp_path, capsys):

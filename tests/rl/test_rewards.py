@@ -168,14 +168,15 @@ def test_a_failure_costs_only_its_own_reply_and_is_named(file):
         tally = tally_of(rewards, groups)
     score = tally.scores()["length"]
     assert (score["mean"], score["replies"], score["failed"], score["not_applicable"]) == (
-        2,
+        (7 * 1 + 2) / 8,
         8,
         7,
         1,
     )
     named = [f"  data.jsonl:{line}: it {why}" for line, why in enumerate(reasons.values(), 1)]
     assert tally.describe_failures()[1:] == named
-    assert describe_rewards(tally.scores())[0].endswith("it failed for 7 more")
+    line = describe_rewards(tally.scores())[0]
+    assert "over 15 replies to 8 prompts; it failed for 7 of them, which count as 0" in line
     tally.refuse_if_all_failed()
 
 

@@ -128,6 +128,23 @@ def test_a_lost_best_step_gives_way_to_the_next_highest(following, tmp_path, cap
     assert "had the highest peak" in capfd.readouterr().err
 
 
+def test_a_step_whose_replies_make_the_reward_raise_is_not_the_best(tiny, tmp_path):
+    def harsh(number, trainer_state):
+        """Step 1 is right twice. Later steps are right once, and else write garbage."""
+        if trainer_state.global_step < 2:
+            return [1 if n < 2 * trainer_state.global_step else -1 for n in number]
+        return [{0: 1}[n] for n in number]
+
+    asked = [{"prompt": chat("how hot"), "number": n} for n in range(4)]
+    settings = tiny | {"valid_data_path": write_jsonl(tmp_path / "asked.jsonl", asked)}
+    settings |= {"train_iters": 2, "eval_interval": 1, "max_completion_length": 2}
+    settings |= {"metric_for_best_model": "harsh", "load_best_model_at_end": True}
+    save = tmp_path / "run"
+    train(TrainConfig(**settings, save=save), reward=harsh)
+    assert [rewards["harsh"]["mean"] for _, rewards in rewards_in(save)] == [-1, 0, -0.5]
+    assert best_of(save) == 1
+
+
 def test_under_zero_3_it_changes_no_bit_either(tiny, file, tmp_path):
     settings = tiny | {"zero": 3, "ranks": 2, "train_iters": 2, "eval_interval": 1}
     scored = run(tmp_path / "scored", settings, reward=f"{file}:later", max_completion_length=3)
