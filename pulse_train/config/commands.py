@@ -55,7 +55,9 @@ class ChatConfig(Options):
     chat_template_kwargs: str | None = option(
         None, "arguments for the chat template (default: those of training)", "JSON"
     )
-    max_new_tokens: int = option(512, "the longest reply", minimum=1)
+    max_new_tokens: int = option(
+        512, "the longest reply", minimum=1, aliases=("max_completion_length",)
+    )
     temperature: float = option(0.0, "0 always takes the likeliest token", minimum=0)
     top_p: float = option(1.0, "sample from this much of the probability", above=0, maximum=1)
     seed: int = option(1234, "seeds the sampling", minimum=0)

@@ -28,6 +28,7 @@ _UNUSABLE = {
     "cut_off": "cut off (see --max-completion-length)",
     "unscored": "without a reward",
     "untrainable": "empty, or with stray special tokens",
+    "not_good": "with too low a reward",
 }
 _WITHOUT_LINE = {
     "no_good_reply": "with no good reply",
@@ -80,7 +81,7 @@ class OutputLines:
             lines.append(
                 f"  {counts['tied_best']:,} prompts have several best replies, and keep the first."
             )
-        if counts["no_good_reply"] and config.reward:
+        if config.reward and (counts["no_good_reply"] or counts["not_good"]):
             least = "above 0" if config.min_reward is None else f"of at least {config.min_reward:g}"
             lines.append(f"  A good reply has a reward {least}. --min-reward sets that.")
         return lines
@@ -113,6 +114,8 @@ class OutputLines:
     ) -> list[dict[str, Any]]:
         keep, least = self._config.keep, self._config.min_reward
         good = [c for c in candidates if (c.reward > 0 if least is None else c.reward >= least)]
+        if keep == "finished":
+            counts["not_good"] += len(candidates) - len(good)
         if not good:
             counts["no_good_reply"] += 1
             return []

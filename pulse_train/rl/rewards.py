@@ -49,7 +49,10 @@ _ALWAYS_GIVEN = {
 _GOLD_NEEDED = {
     "exact_match": "any text. For tool calls, use tool_call_match",
     "json_match": "JSON. For other text, use exact_match",
-    "tool_call_match": "a tool call. For calls that are written as text, use json_match",
+    "tool_call_match": (
+        "a tool call. Only a dialogue's last reply is scored, so end it at the call. For calls "
+        "that are written as text, use json_match"
+    ),
     "math": "a number or a formula that math-verify can read",
 }
 
@@ -229,7 +232,9 @@ class Rewards:
 
 
 def gold_of(prompt: Prompt) -> Gold:
-    answer = prompt.record.get("answer")
+    # As in training, a field's name may be in any case.
+    others = (value for key, value in prompt.record.items() if str(key).strip().lower() == "answer")
+    answer = prompt.record.get("answer", next(others, None))
     # An empty cell of a table is no answer.
     return Gold(None if answer == "" else answer, prompt.gold)
 
@@ -304,7 +309,8 @@ def _refuse_missing_gold(name: str, prompts: Sequence[Prompt]) -> None:
     if lacking:
         raise UserError(
             f"{lacking[0].origin}: --reward {name} needs a gold reply or an `answer` field, and "
-            f"this record has neither ({len(lacking)} of {len(prompts)} records are so)."
+            f"this record has neither ({len(lacking)} of {len(prompts)} records are so). If "
+            "another field holds the gold, give --field NAME=completion."
         )
 
 

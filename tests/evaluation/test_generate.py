@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -230,6 +231,34 @@ def test_the_best_replies_and_pairs_are_kept_and_train_reads_them(rewarded, tmp_
         common = {"model": rewarded["model"], "train_iters": 1, "seq_length": 64}
         train(TrainConfig(**common, data_path=data, objective=objective, save=run))
         assert f"{count} records read = {count} accepted" in capsys.readouterr().out
+
+
+def test_finished_keeps_each_good_reply_and_counts_the_others(rewarded, tmp_path, capsys):
+    usable = [
+        line
+        for line in parsed(generate(rewarded))
+        if line["finish_reason"] == "stop"
+        and line["completion"].strip()
+        and not re.search("<.+>", line["completion"])
+    ]
+
+    def records(lines):
+        dialogues = [chat(line["prompt"], line["completion"]) for line in lines]
+        return [{"prompt": each[:1], "completion": each[1:]} for each in dialogues]
+
+    def kept(name, settings=rewarded, **changes):
+        return parsed(generate(settings, keep="finished", output=tmp_path / name, **changes))
+
+    unrewarded = {key: value for key, value in rewarded.items() if key != "reward"}
+    assert kept("all.jsonl", unrewarded) == records(usable)
+    assert kept("positive.jsonl") == records(line for line in usable if line["reward"] > 0)
+    capsys.readouterr()
+    longest = [line for line in usable if line["reward"] == 3]
+    assert longest and any(line["reward"] == 2 for line in usable)
+    assert kept("longest.jsonl", min_reward=3) == records(longest)
+    assert f"{len(usable) - len(longest)} with too low a reward" in capsys.readouterr().out
+    best = parsed(generate(rewarded, keep="best", min_reward=0, output=tmp_path / "best.jsonl"))
+    assert len(best) == 7 and best[0] == records(usable)[0]
 
 
 def test_a_reward_that_always_fails_leaves_a_file_that_its_repair_can_fill(rewarded):

@@ -190,3 +190,13 @@ def test_columns_line_up_by_cells_and_keep_both_ends_of_a_long_text():
 def test_a_mistake_is_refused_before_the_model_is_looked_for(settings, expected):
     with pytest.raises(UserError, match=expected):
         evaluate(EvalConfig(model="./absent", data_path="absent.jsonl", **settings))
+
+
+def test_a_table_of_questions_and_answers_is_scored(task, tmp_path):
+    (table := tmp_path / "quiz.csv").write_text("Quiz\nQuestion;Answer\nhow hot;3\nwhen;5\n")
+    config = EvalConfig(
+        **task | {"data_path": [table]}, field=["question=prompt"], reward="exact_match", worst=2
+    )
+    (score,) = evaluate(config)
+    shown = [(each["line"], each["prompt"], each["gold"]) for each in score.worst_replies]
+    assert shown == [(3, "how hot", "3"), (4, "when", "5")]

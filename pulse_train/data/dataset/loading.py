@@ -89,11 +89,12 @@ def load_data(
     folders = {
         s.prepared: PreparedFolder(s.prepared, tokenizer, options) for s in every if s.prepared
     }
-    template = _template(options, tokenizer, training, list(folders.values()), date)
+    lenient = replace(options, skip_bad_records=True) if with_rewards != "none" else options
+    for_training = lenient if with_rewards == "all" else options
+    template = _template(for_training, tokenizer, training, list(folders.values()), date)
     dropout = BpeDropout(tokenizer, options.bpe_dropout) if options.bpe_dropout else None
 
-    lenient = replace(options, skip_bad_records=True) if with_rewards != "none" else options
-    with closing(RecordEncoder(template, lenient if with_rewards == "all" else options)) as encoder:
+    with closing(RecordEncoder(template, for_training)) as encoder:
         selections_of = partial(_selections, folders=folders, encoder=encoder, options=options)
         train = selections_of(training)
         encoder.options = lenient
@@ -149,7 +150,8 @@ def template_for(
     def is_speaker_tagged() -> bool:
         parser = RecordParser(options, tokenizer)
         for source in sources:
-            for record in islice(FileReader(source.files[0], options, parser.is_format), 100):
+            reader = FileReader(source.files[0], options, parser.is_format, parser.holds_prompts)
+            for record in islice(reader, 100):
                 with suppress(BadRecord):
                     if parser.parse(record.value)[0] == SPEAKER_TAGGED:
                         return True

@@ -29,6 +29,8 @@ from pulse_train.data.readers.json_text import parse
 from pulse_train.data.tokenization.tokenizer import Tokenizer
 
 SPEAKER_TAGGED = "speaker-tagged"
+#: The field of a question, and the field of its answer, which a prompt need not have.
+ANSWERS = {"prompt": "completion", "context": "target", "instruction": "output", "input": "output"}
 _BEDROCK = ("toolconfig", "schemaversion")
 #: Fields that only programs write. `--field` does not offer them and a table's header is not
 #: found by them, so "contents" can also be a user's own name for something else.
@@ -106,6 +108,11 @@ class RecordParser:
     def is_format(self, columns: list[str]) -> bool:
         """Whether these column names match a record format."""
         return self._find(set(self.fields.names(tuple(columns))) - _NOT_OFFERED) is not None
+
+    def holds_prompts(self, columns: list[str]) -> bool:
+        """Whether a table with these columns holds prompts, with or without their replies."""
+        names = self.fields.names(tuple(columns))
+        return not ANSWERS.keys().isdisjoint(names) or self.is_format(columns)
 
     def parse(self, record: Any) -> tuple[str, Content | Preference]:
         """Return the format name and the content of a `RawRecord.value`. Raises `BadRecord`."""

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -29,8 +28,9 @@ from pulse_train.data.formats.conversation import (
     Preference,
     Role,
     Turn,
+    unread_note,
 )
-from pulse_train.data.formats.detection import RecordParser, as_object
+from pulse_train.data.formats.detection import ANSWERS, RecordParser, as_object
 from pulse_train.data.formats.fields import parse_if_string
 from pulse_train.data.formats.generated import (
     COMPLETION_MESSAGE,
@@ -53,8 +53,6 @@ from pulse_train.data.templates.pulse import PulseTemplate
 from pulse_train.data.tokenization.tokenizer import Tokenizer
 from pulse_train.errors import UserError
 
-#: The field of a question, and the field of its answer, which a prompt need not have.
-_ANSWERS = {"prompt": "completion", "context": "target", "instruction": "output", "input": "output"}
 #: The fields that hold a whole dialogue or its tokens.
 _WHOLE = ("messages", "conversations", "digs", "input_ids")
 #: What precedes a reply: a dialogue, a plain text, or pre-encoded tokens.
@@ -111,6 +109,7 @@ class PromptReader:
             lines_are_questions = bool(has_template) and not options.parse_special_tokens
         self._lines_are_questions = lines_are_questions
         self._occurrences: Counter[int] = Counter()
+        self._field_names: set[str] = set()
         self.records_read = 0
         self.set_aside: list[SetAsidePrompt] = []
 
@@ -136,7 +135,7 @@ class PromptReader:
 
     def read(self, file: DataFile, only: Container[int] | None = None) -> Iterator[Prompt]:
         """The prompts of one file, or of its records with the numbers `only`, counted from 0."""
-        reader = FileReader(file, self._options, partial(_is_format, self._parser))
+        reader = FileReader(file, self._options, self._parser.holds_prompts)
         for number, (line, value, _) in enumerate(reader):
             if only is not None and number not in only:
                 continue
@@ -177,14 +176,18 @@ class PromptReader:
         lines += [f"  {each.origin}: {each.message}" for each in self.set_aside[:_NAMED]]
         if len(self.set_aside) > _NAMED:
             lines.append(f"  and {len(self.set_aside) - _NAMED:,} more{where_listed}")
-        # Of training's remarks, only those about text that was cut concern a prompt.
         notes = self._parser.fields.notes + self._pair_parser.fields.notes
+        unseen = sorted(key for key in self._field_names if notes[unread_note("records", key)])
+        if unseen:
+            lines.append(f"  fields that the model is not shown: {unseen!r:.200}")
+        # Of training's other remarks, only those about text that was cut concern a prompt.
         return lines + [f"  {note}: {count:,}" for note, count in notes.items() if " cut " in note]
 
     def _accept(
         self, record: dict[str, Any], renamed: dict[str, Any], file: str, line: int, origin: str
     ) -> Prompt | None:
         self.records_read += 1
+        self._field_names.update(renamed)
         try:
             context, gold = self._cut(renamed)
             ids = self._tokens(context, gold)
@@ -301,7 +304,7 @@ def template_for_prompts(
 
     def is_speaker_tagged() -> bool:
         for file in (source.files[0] for source in sources if source.files):
-            for record in islice(FileReader(file, options, partial(_is_format, parser)), 100):
+            for record in islice(FileReader(file, options, parser.holds_prompts), 100):
                 with suppress(BadRecord):
                     if parser.fields.renamed(as_object(record.value)).get("digs"):
                         return True
@@ -309,12 +312,6 @@ def template_for_prompts(
         return False
 
     return choose_template(options, tokenizer, is_speaker_tagged, date)
-
-
-def _is_format(parser: RecordParser, columns: list[str]) -> bool:
-    """Whether a table with these columns holds prompts."""
-    names = parser.fields.names(tuple(columns))
-    return not _ANSWERS.keys().isdisjoint(names) or parser.is_format(columns)
 
 
 def _as_before_generating(record: dict[str, Any]) -> dict[str, Any]:
@@ -332,9 +329,14 @@ def _with_a_reply(record: dict[str, Any]) -> dict[str, Any]:
     """Give a question without an answer an empty one, so that a format of training fits it."""
     if any(record.get(key) is not None and len(str(record[key])) for key in _WHOLE):
         return record
-    asked = [key for key in _ANSWERS if record.get(key) is not None]
-    if not asked or any(record.get(_ANSWERS[key]) not in (None, "") for key in asked):
+    asked = [key for key in ANSWERS if record.get(key) is not None]
+    if not asked or any(record.get(ANSWERS[key]) not in (None, "") for key in asked):
         return record
+    if any(record.get(key) for key in ("instruction", "input", "question")):
+        # As in Dolly and SQuAD, the context is then a passage, and the question stands elsewhere.
+        asked = [key for key in asked if key != "context"]
+        if not asked:
+            return record
     key = next((key for key in asked if record[key] != ""), asked[0])
     question = record[key]
     if question == "" and record.get("text"):
@@ -344,8 +346,8 @@ def _with_a_reply(record: dict[str, Any]) -> dict[str, Any]:
         question = parse_if_string(question, f'"{key}"')
     # An empty answer in a table's cell would count as missing, and another format might then fit.
     others = {name: value for name, value in record.items() if name != "text"}
-    is_text = isinstance(question, str) or _ANSWERS[key] == "output"
-    return others | {key: question, _ANSWERS[key]: "" if is_text else []}
+    is_text = isinstance(question, str) or ANSWERS[key] == "output"
+    return others | {key: question, ANSWERS[key]: "" if is_text else []}
 
 
 def _cut_conversation(conversation: Conversation, history: int | None) -> _Cut:

@@ -28,10 +28,18 @@ _START_OF_OBJECT = re.compile(r"""\{\s*["']""")
 
 
 class FileReader:
-    """Yields a file's records. `is_format` tells whether column names match a record format."""
+    """Yields a file's records. `is_format` tells whether column names match a record format.
+
+    If bad records are skipped, a table may instead have a header that `holds_prompts`. Its rows
+    are then bad records, as they would be in JSON, and rewards can still score replies to them.
+    """
 
     def __init__(
-        self, file: DataFile, options: RecordOptions, is_format: Callable[[list[str]], bool]
+        self,
+        file: DataFile,
+        options: RecordOptions,
+        is_format: Callable[[list[str]], bool],
+        holds_prompts: Callable[[list[str]], bool] | None = None,
     ) -> None:
         self._path = file.path
         self._name = file.name
@@ -39,6 +47,7 @@ class FileReader:
         self._from_memory = file.from_memory
         self._options = options
         self._is_format = is_format
+        self._holds_prompts = holds_prompts if options.skip_bad_records else None
         #: The share of the file that has been read.
         self.progress = 0.0
         self.notes = Notes()
@@ -119,6 +128,8 @@ class FileReader:
         first_lines = head_lines[: tables.HEADER_LINES]
         header = tables.find_header(first_lines, self._is_format, self._suffix_kind)
         has_table_suffix = self._suffix_kind in ("csv", "tsv")
+        if header is None and has_table_suffix and self._holds_prompts:
+            header = tables.find_header(first_lines, self._holds_prompts, self._suffix_kind)
         apparent = None
         if self._suffix_kind == "other" and not self._options.text_unit:
             apparent = tables.apparent_header(head_lines)

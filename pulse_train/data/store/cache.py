@@ -148,7 +148,8 @@ def _key(file: DataFile, encoder: RecordEncoder) -> str:
 def _write_store(
     folder: Path, file: DataFile, encoder: RecordEncoder, shard: tuple[int, int]
 ) -> None:
-    reader = FileReader(file, encoder.options, encoder.parser.is_format)
+    parser = encoder.parser
+    reader = FileReader(file, encoder.options, parser.is_format, parser.holds_prompts)
     bar_format = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     hidden = False if in_notebook() else None  # With None, tqdm draws only on a terminal.
     template = encoder.template

@@ -134,3 +134,16 @@ def test_each_record_is_a_prompt_or_is_named(tokenizer, tmp_path):
         named, [(2, "--seq-length"), (3, "--field"), (4, "empty")], strict=True
     ):
         assert f"p.jsonl:{number}: " in line and cause in line
+
+
+def test_a_passage_is_not_taken_for_the_question_and_unseen_fields_are_named(tokenizer, tmp_path):
+    dolly = {"instruction": "how hot", "context": "some words", "response": "very"}
+    (prompt,), reader = read(write_jsonl(tmp_path / "dolly.jsonl", [dolly]), tokenizer)
+    assert prompt.question == "how hot"
+    assert "the model is not shown: ['context', 'response']" in reader.describe()[1]
+    squad = write_jsonl(tmp_path / "squad.jsonl", [{"context": "some words", "question": "when"}])
+    with pytest.raises(UserError, match="--field question=prompt"):
+        read(squad, tokenizer)
+    (prompt,), reader = read(squad, tokenizer, field=["question=prompt", "context=system"])
+    assert (prompt.conversation.instruction, prompt.question) == ("some words", "when")
+    assert len(reader.describe()) == 1
