@@ -187,15 +187,17 @@ class _Generation:
             disable=world.rank > 0,
         ) as bar:
             for number, prompts in enumerate(rounds):
-                counts = self._sample_round(sampler, prompts, bar)
+                of_round = RewardTally(self._rewards.names)
+                counts = self._sample_round(sampler, prompts, bar, of_round)
                 with world.together():
                     if self._output:
-                        if number == 0 and not done:
-                            self._refuse_broken_reward(self._output)
+                        # A short last round may hold only a record on which a reward must fail.
+                        if len(prompts) == self._round_size or (number == 0 and not done):
+                            _refuse_broken_reward(of_round, self._output)
                         self._output.commit(len(prompts), counts)
 
     def _sample_round(
-        self, sampler: PromptSampler, prompts: list[Prompt], bar: Any
+        self, sampler: PromptSampler, prompts: list[Prompt], bar: Any, of_round: RewardTally
     ) -> Counter[str]:
         """Write each prompt's lines as soon as they and all before them are known."""
         counts = Counter[str]()
@@ -212,17 +214,10 @@ class _Generation:
                             if scored:
                                 rewards = list(scored[number])
                                 self._tally.add(prompt, scored[number])
+                                of_round.add(prompt, scored[number])
                             self._output.write(self._lines.of(prompt, replies, rewards, counts))
                 bar.update(len(groups))
         return counts
-
-    def _refuse_broken_reward(self, output: OutputFile) -> None:
-        """If a reward has scored nothing in the first round, leave an empty file for its repair."""
-        try:
-            self._tally.refuse_if_all_failed()
-        except RewardError:
-            output.discard_round()
-            raise
 
     def _report(self, counts: Counter[str], resumed: bool) -> None:
         lines = self._lines.describe(counts)
@@ -246,6 +241,15 @@ class _Generation:
             self._model.config.data, self._source.tokenizer, lambda: False
         )
         return for_messages.name != self._template.name
+
+
+def _refuse_broken_reward(of_round: RewardTally, output: OutputFile) -> None:
+    """Stop if a reward has scored nothing in a round, so that a resume repeats that round."""
+    try:
+        of_round.refuse_if_all_failed()
+    except RewardError:
+        output.discard_round()
+        raise
 
 
 def _leave_out(output: Path, sources: list[DataSource]) -> None:

@@ -290,3 +290,19 @@ def test_a_reward_need_not_suit_a_record_in_every_round(settings):
     write_jsonl(settings["data_path"], prose)
     rewards = [line["reward"] for line in parsed(generate(settings, reward="json_match"))]
     assert rewards == [None] * 8 + [0, 0] + [None] * 4
+
+
+def test_a_round_in_which_the_judge_is_down_is_repeated_by_a_resume(settings, tmp_path):
+    (tmp_path / "judge.py").write_text(
+        "import os\n"
+        "def judge(id, **_):\n"
+        "    assert max(id) < 3 or not os.path.exists(__file__ + '.down')\n"
+        "    return id\n"
+    )
+    settings["reward"] = f"{tmp_path}/judge.py:judge"
+    (tmp_path / "judge.py.down").touch()
+    with pytest.raises(TrainingError, match="scored no reply, and failed for 6"):
+        generate(settings)
+    assert len(parsed(settings["output"].read_bytes())) == 6
+    (tmp_path / "judge.py.down").unlink()
+    assert [line["reward"] for line in parsed(generate(settings))] == sorted([*range(7)] * 2)
