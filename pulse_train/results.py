@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 #: The name of the loss where a reward's name could stand too.
 LOSS = "loss"
@@ -64,7 +64,7 @@ class RewardScore(TypedDict):
 
     #: None if the reward applies to no reply.
     mean: float | None
-    #: Of that mean. None for fewer than two prompts.
+    #: Of that mean, with a record's turns as one cluster. None for fewer than two records.
     standard_error: float | None
     #: With several replies to a prompt: `pass@1`, `pass@2` and so on. A reward of 1 or more passes.
     pass_at: dict[str, float]
@@ -80,6 +80,8 @@ class RewardScore(TypedDict):
     failures: list[RewardFailure]
     #: The means of what the function passed to `log_metric`.
     metrics: dict[str, float]
+    #: For `tool_call_match`: the prompts whose gold makes a call.
+    golds_with_calls: NotRequired[int]
 
 
 class RewardDifference(TypedDict):
@@ -95,6 +97,8 @@ class ScoredReply(TypedDict):
 
     file: str
     line: int
+    #: Which reply of the dialogue it is, if the record gives a prompt for each.
+    turn: int | None
     #: The weighted sum of the rewards, or None if one has failed.
     reward: float | None
     rewards: dict[str, float | None]

@@ -80,7 +80,8 @@ def _worst_replies(replies: list[ScoredReply]) -> Iterator[str]:
             remarks.append("a reward has failed")
         if each["finish_reason"] == "length":
             remarks.append("cut off")
-        yield f"{each['file']}:{each['line']}: {', '.join(remarks)}"
+        turn = f", turn {each['turn']}" if each["turn"] else ""
+        yield f"{each['file']}:{each['line']}{turn}: {', '.join(remarks)}"
         texts = [each["prompt"], each["reply"], each["gold"] or ""]
         yield from (f"  {line}" for line in side_by_side(texts, width))
 

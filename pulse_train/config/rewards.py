@@ -1,6 +1,7 @@
 """The options that say how replies are scored."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pulse_train.config.options import Options, option
 from pulse_train.errors import UserError
@@ -26,6 +27,16 @@ class RewardOptions(Options):
         above=0,
         maximum=86400,
     )
+    prompt_turns: Literal["last", "all"] | None = option(
+        None,
+        "make a prompt for a dialogue's last reply, or for each of its replies (default: all with "
+        "tool_call_match, and else last)",
+    )
+
+    def prompts_for_all_turns(self) -> bool:
+        if self.prompt_turns is None:
+            return "tool_call_match" in self.reward
+        return self.prompt_turns == "all"
 
     def __post_init__(self) -> None:
         given = self.reward if isinstance(self.reward, list | tuple) else [self.reward]

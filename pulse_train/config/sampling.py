@@ -34,6 +34,16 @@ class SamplingOptions(Options):
         [], "tokens that end a reply, besides the model's own end tokens", "ID"
     )
 
+    def identical_replies_warning(self) -> list[str]:
+        """A line to print if all replies to a prompt must be the same."""
+        if self.num_generations == 1 or (self.temperature != 0 and self.top_k != 1):
+            return []
+        cause = "--temperature 0" if self.temperature == 0 else "--top-k 1"
+        return [
+            f"WARNING: With {cause}, the {self.num_generations} replies to a prompt are identical. "
+            "Raise it, or leave --num-generations out."
+        ]
+
     def temperature_for(self, scoring: bool) -> float:
         """The temperature with its default settled. `scoring` is for `eval` and validation."""
         if self.temperature is not None:

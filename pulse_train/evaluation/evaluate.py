@@ -110,6 +110,8 @@ def evaluate_as_rank(
                 _prepare(config, each, length, layout, files, world, rewards)
                 for each in other_sources
             ]
+        for line in config.identical_replies_warning():
+            world.print(line, file=sys.stderr)
         mesh = Mesh(world, layout, config.sequence_parallel)
         ours = _score(first, mesh, loss_function, config, config.model or "the model")
         theirs = [
@@ -225,8 +227,9 @@ def _score(
     by_record = options.worst or options.compare_with
     results = []
     for name, corpus in sets:
-        batches = trainer.scoring_batches(corpus) if len(corpus) else iter(())
-        losses = RecordLosses(corpus, data.template, loss, mesh)
+        with_loss = _without_questions(corpus, scored)
+        batches = trainer.scoring_batches(with_loss) if with_loss else iter(())
+        losses = RecordLosses(with_loss or corpus, data.template, loss, mesh)
         score = trainer.score(name, losses.watching(batches) if by_record else batches)
         replies = scored.scorer.score(trainer, name, worst=options.worst) if scored.scorer else None
         if replies:
@@ -238,6 +241,20 @@ def _score(
             score = replace(score, worst=losses.worst(options.worst))
             results.append(_Scored(score, losses, replies))
     return results
+
+
+def _without_questions(corpus: Corpus, scored: _ModelAndData) -> Corpus | None:
+    """Leave out the text files whose lines are questions, since those have no reply to score."""
+    questions = scored.scorer.files_of_questions if scored.scorer else set()
+    if not any(each.part.file in questions and len(each.pieces.table) for each in corpus.stores):
+        return corpus
+    selections = [
+        replace(selection, parts=[part for part in selection.parts if part.file not in questions])
+        for selection in corpus.selections
+    ]
+    others = [selection for selection in selections if selection.parts]
+    options = scored.config.data
+    return Corpus(others, options.seq_length + 1, options.overlong) if others else None
 
 
 def _load(model: Transformer, weights: WeightSource) -> None:

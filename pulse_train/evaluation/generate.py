@@ -118,7 +118,8 @@ class _Generation:
 
     def _reader(self) -> PromptReader:
         longest = longest_prompt(self._source, self._seq_length)
-        return PromptReader(self._model.config.data, self._template, longest)
+        all_turns = self._config.prompts_for_all_turns()
+        return PromptReader(self._model.config.data, self._template, longest, all_turns=all_turns)
 
     def _rounds(self, prompts: Iterator[Prompt]) -> Iterator[list[Prompt]]:
         """Give all ranks the `prompts` that rank 0 reads."""
@@ -145,6 +146,7 @@ class _Generation:
         if not count:
             raise UserError("\n".join(["No record of --data-path gives a prompt.", *account]))
         self._rewards.finish_check("--data-path")
+        account += self._config.identical_replies_warning()
         self._world.print(f"template: {self._template.name}", *account, file=sys.stderr)
         identity = {"the prompts": digest.hexdigest()}
         return Header(identity, count, self._round_size, self._date.isoformat(), reader.set_aside)

@@ -12,6 +12,7 @@ from pulse_train.data.formats.generated import (
     COMPLETION_MESSAGE,
     GOLD_COMPLETION,
     MARKS,
+    PROMPT_TURN,
     is_generated,
 )
 from pulse_train.data.prompts.prompt import Prompt
@@ -151,11 +152,13 @@ def _with_reply(
     }
     if reply.message.keys() & {"reasoning_content", "tool_calls"}:
         added[COMPLETION_MESSAGE] = reply.message
+    if prompt.turn is not None:
+        added[PROMPT_TURN] = prompt.turn
     if reward is not None:
         added["reward"] = reward.total
         if len(reward.values) > 1:
             added["rewards"] = reward.values
-    ours = {*added, *MARKS, COMPLETION_MESSAGE}
+    ours = {*added, *MARKS, COMPLETION_MESSAGE, PROMPT_TURN}
     kept: dict[str, Any] = {}
     for key, value in prompt.record.items():
         # Training reads the names of fields in any case.

@@ -84,6 +84,8 @@ class ReplyScorer:
         self._template, self._world = template, world
         #: By the name of their set.
         self.prompts: dict[str, list[Prompt]] = {}
+        #: The files of plain text whose lines were taken as questions.
+        self.files_of_questions: set[str] = set()
         with world.together():
             end_tokens(template, source, config.validation.stop_token_ids)
 
@@ -93,10 +95,11 @@ class ReplyScorer:
         This needs no weights.
         """
         options, lines = self._config.data, []
+        all_turns = self._config.validation.prompts_for_all_turns()
         for name, corpus in sets.items():
             longest = longest_prompt(self._source, options.seq_length)
             with self._world.together():
-                reader = PromptReader(options, self._template, longest)
+                reader = PromptReader(options, self._template, longest, all_turns=all_turns)
                 self.prompts[name] = list(prompts_of(corpus, files, reader))
                 first, *details = reader.describe()
                 account = [f"{name} {first}", *details]
@@ -104,8 +107,7 @@ class ReplyScorer:
                     raise UserError("\n".join([f"--reward: {name} has no prompt.", *account]))
             self.rewards.check(self.prompts[name])
             lines += account
-            if not len(corpus):
-                lines.append(f"{name} has no gold replies for this objective, and so no loss.")
+            self.files_of_questions |= reader.files_of_questions
         return lines
 
     def score(
@@ -157,6 +159,7 @@ def _scored_reply(prompt: Prompt, reply: GeneratedReply, result: ReplyReward) ->
     return ScoredReply(
         file=prompt.file,
         line=prompt.line,
+        turn=prompt.turn,
         reward=result.total,
         rewards=result.values,
         prompt=prompt.question,

@@ -70,6 +70,8 @@ def math(reply: Message, gold: Gold) -> float | None:
     """The same final answer, as math-verify finds and compares them: 0.5 equals 1/2."""
     from math_verify import parse, verify
 
+    from pulse_train.rl.final_numbers import is_plain_number, is_unevaluated
+
     value = gold.value
     # In LaTeX, 1e-05 would be a sum with Euler's number.
     solution = format(Decimal(repr(value)), "f") if isinstance(value, float) else str(value)
@@ -81,7 +83,11 @@ def math(reply: Message, gold: Gold) -> float | None:
     expected = parse(solution)
     if not expected:
         return None
-    return float(verify(expected, parse(_text_of(reply))))
+    found = parse(_text_of(reply))
+    # math-verify would work out `2 + 2` itself, and so reward an echo of the question.
+    if found and is_plain_number(expected[0]) and is_unevaluated(found[0], str(found[-1])):
+        return 0.0
+    return float(verify(expected, found))
 
 
 BUILTIN_REWARDS: dict[str, Callable[[Message, Gold], float | None]] = {

@@ -1,7 +1,8 @@
 """Sums up the rewards of a set of prompts: means, standard errors, pass@k and failures.
 
 The replies to one prompt are not independent draws, so every statistic is over prompts: first the
-mean of a prompt's replies, then the mean of those and its standard error.
+mean of a prompt's replies, then the mean of those and its standard error. Nor are the turns of one
+record, so the error takes them as one cluster.
 
 A reply on which a reward fails counts as that reward's floor: its lowest value so far, or 0 if that
 is lower. Left out of the mean, garbage that makes a reward raise would improve a model's score.
@@ -10,17 +11,22 @@ is lower. Left out of the mean, garbage that makes a reward raise would improve 
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pulse_train.data.prompts.prompt import Prompt
 from pulse_train.results import RewardDifference, RewardFailure, RewardScore
-from pulse_train.rl.rewards import TOTAL, ReplyReward, RewardError
+from pulse_train.rl.builtin_rewards import expected_calls
+from pulse_train.rl.rewards import TOTAL, ReplyReward, RewardError, gold_of
 
 #: For pass@k, a reply passes if its reward is at least this.
 PASSING_REWARD = 1.0
 #: How many of the records with a failure a warning names, and how many a score keeps.
 _NAMED_RECORDS, _KEPT_RECORDS = 10, 100
+_TOOL_CALL_MATCH = "tool_call_match"
+#: Each prompt's mean, and each prompt's record, by its name in `_Column.sums`.
+_Means = Mapping[tuple[str, int], float]
+_Records = Mapping[tuple[str, int], Hashable]
 
 
 @dataclass
@@ -71,11 +77,16 @@ class RewardTally:
         if len(names) > 1 or weighted:
             self._reported[TOTAL] = self._total
         self._seen: Counter[str] = Counter()
+        self._records: dict[tuple[str, int], Hashable] = {}
+        self._golds_with_calls = 0
 
     def add(self, prompt: Prompt, results: Sequence[ReplyReward]) -> None:
         """Add the rewards of all replies to one prompt."""
         key = prompt.origin, self._seen[prompt.origin]
         self._seen[prompt.origin] += 1
+        self._records[key] = key if prompt.turn is None else prompt.record_number
+        if _TOOL_CALL_MATCH in self._columns:
+            self._golds_with_calls += bool(expected_calls(gold_of(prompt)))
         for name, column in self._columns.items():
             failures = [each.failures[name] for each in results if name in each.failures]
             column.add(key, [each.values[name] for each in results], failures)
@@ -96,18 +107,21 @@ class RewardTally:
                 column.floor = min(column.floor, scores[name]["floor"])
 
     def scores(self) -> dict[str, RewardScore]:
-        return {
-            name: _score(column, with_passes=column is not self._total)
+        scores = {
+            name: _score(column, self._records, with_passes=column is not self._total)
             for name, column in self._reported.items()
         }
+        if _TOOL_CALL_MATCH in scores:
+            scores[_TOOL_CALL_MATCH]["golds_with_calls"] = self._golds_with_calls
+        return scores
 
     def differences(self, other: "RewardTally") -> dict[str, RewardDifference]:
         """Compare prompt by prompt, so that the error leaves out how hard each prompt is."""
         found = {}
         for name, column in self._reported.items():
             ours, theirs = column.means(), other._reported[name].means()
-            changes = [mean - theirs[key] for key, mean in ours.items() if key in theirs]
-            mean, error = _mean_and_error(changes)
+            changes = {key: mean - theirs[key] for key, mean in ours.items() if key in theirs}
+            mean, error = _mean_and_error(changes, self._records)
             found[name] = RewardDifference(mean=mean, standard_error=error, prompts=len(changes))
         return found
 
@@ -150,15 +164,22 @@ def pass_at_k(replies: int, passed: int, k: int) -> float:
     return 1 - math.comb(replies - passed, k) / math.comb(replies, k)
 
 
-def _mean_and_error(values: list[float]) -> tuple[float | None, float | None]:
-    mean = statistics.fmean(values) if values else None
-    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-    return mean, error
+def _mean_and_error(values: _Means, records: _Records) -> tuple[float | None, float | None]:
+    """The error is cluster-robust. With one prompt for each record, that is the usual one."""
+    if not values:
+        return None, None
+    mean = statistics.fmean(values.values())
+    deviations: dict[Hashable, float] = defaultdict(float)
+    for key, value in values.items():
+        deviations[records[key]] += value - mean
+    if len(deviations) < 2:
+        return mean, None
+    return mean, statistics.stdev(deviations.values()) * math.sqrt(len(deviations)) / len(values)
 
 
-def _score(column: _Column, with_passes: bool) -> RewardScore:
-    means = list(column.means().values())
-    mean, error = _mean_and_error(means)
+def _score(column: _Column, records: _Records, with_passes: bool) -> RewardScore:
+    means = column.means()
+    mean, error = _mean_and_error(means, records)
     failures = list(dict(column.failures).items())[:_KEPT_RECORDS]
     fewest = min((replies for replies, _ in column.passes), default=1)
     pass_at = {}
@@ -209,5 +230,9 @@ def describe_rewards(scores: Mapping[str, RewardScore]) -> list[str]:
                 line += f" of them, which count as {score['floor']:g}"
         if score["replies"] and score["not_applicable"]:
             line += f"; it does not apply to {score['not_applicable']} more"
+        if "golds_with_calls" in score and score["prompts"]:
+            calls, prompts = score["golds_with_calls"], score["prompts"]
+            line += f"; {calls} of {prompts} golds have calls"
+            line += f", so never calling scores {1 - calls / prompts:.4f}"
         lines.append(line)
     return lines

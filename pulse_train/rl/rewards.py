@@ -13,6 +13,7 @@ import functools
 import importlib.util
 import math
 import pickle
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ _GOLD_NEEDED = {
     "exact_match": "any text. For tool calls, use tool_call_match",
     "json_match": "JSON. For other text, use exact_match",
     "tool_call_match": (
-        "a tool call. Only a dialogue's last reply is scored, so end it at the call. For calls "
+        "a tool call. With --prompt-turns last, only a dialogue's last reply is scored. For calls "
         "that are written as text, use json_match"
     ),
     "math": "a number or a formula that math-verify can read",
@@ -235,8 +236,32 @@ def gold_of(prompt: Prompt) -> Gold:
     # As in training, a field's name may be in any case.
     others = (value for key, value in prompt.record.items() if str(key).strip().lower() == "answer")
     answer = prompt.record.get("answer", next(others, None))
-    # An empty cell of a table is no answer.
-    return Gold(None if answer == "" else answer, prompt.gold)
+    if not prompt.is_last:
+        # The field answers the record's last question.
+        answer = None
+    reply = prompt.gold
+    if {".csv", ".tsv"} & set(Path(prompt.file.lower()).suffixes):
+        answer = _cell_value(answer)
+        if reply is not None and not reply.get("tool_calls"):
+            value = _cell_value(reply["content"])
+            if _is_empty(value):
+                reply = None
+            elif isinstance(value, float) and _is_empty(answer):
+                answer = value
+    return Gold(None if _is_empty(answer) else answer, reply)
+
+
+def _cell_value(cell: Any) -> Any:
+    """A table has only text. In it, pandas writes 3 as `3.0` and a missing value as `NaN`."""
+    # With more digits, a float would round the number.
+    is_number = isinstance(cell, str) and re.fullmatch(r"-?\d{1,15}\.0|NaN|nan", cell.strip())
+    return float(cell) if is_number else cell
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def reward_names(options: RewardOptions, functions: Sequence[RewardFunction] = ()) -> list[str]:

@@ -37,6 +37,11 @@ class RewardValidation:
         self.sets = {"validation": list(valid), "test": list(data.test)}
         self.scorer = ReplyScorer(rewards, config, setup.model_source, data.template, world)
         world.print(*self.scorer.read(valid | data.test, files))
+        for name, corpus in (valid | data.test).items():
+            if not len(corpus):
+                world.print(f"{name} has no gold replies for this objective, and so no loss.")
+        for line in config.validation.identical_replies_warning():
+            world.print(line)
         for name in valid:
             self.scorer.prompts[name] = _within_eval_iters(self.scorer.prompts[name], config)
 

@@ -11,6 +11,8 @@ MARKS = ("completion_ids", "finish_reason")
 GOLD_COMPLETION = "gold_completion"
 #: The reply as a message. A line has it only if the reply holds reasoning or tool calls.
 COMPLETION_MESSAGE = "completion_message"
+#: Which reply of the dialogue the line has, if the record was divided into turns.
+PROMPT_TURN = "prompt_turn"
 
 
 def is_generated(fields: Collection[str]) -> bool:
@@ -27,6 +29,8 @@ def refuse_generated(record: dict[str, Any], unread: Collection[str]) -> None:
     # `--field answer=completion` puts another field in the completion's place.
     if "completion" in unread or "completion (displaced)" in unread:
         problem = "its other fields would be trained, and not its completion"
+    elif PROMPT_TURN in record:
+        problem = "its reply is to one turn of the dialogue, and would be trained after another"
     elif record["finish_reason"] == "length":
         problem = "its reply was cut off, and would be trained as if it had ended"
     elif COMPLETION_MESSAGE in unread:

@@ -15,7 +15,7 @@ class Prompt:
     #: The file and the line of its record. For records in memory, the argument and the index.
     file: str
     line: int
-    #: The same as messages name it, such as `test.jsonl:3`.
+    #: The same as messages name it, such as `test.jsonl:3` or `test.jsonl:3, turn 2`.
     origin: str
     ids: list[int]
     #: Names the prompt in the random draws. It depends on the tokens, and on how many equal
@@ -23,12 +23,18 @@ class Prompt:
     key: int
     #: A text if the record's prompt is one, and else its messages.
     prompt: str | list[Message]
-    #: The reply that the record ends with, as an assistant's message.
+    #: The reply that follows it in the record, as an assistant's message.
     gold: Message | None
     #: All fields of the record, under the user's own names.
     record: dict[str, Any]
     #: The dialogue without its gold reply. None for plain text and for pre-encoded tokens.
     conversation: Conversation | None = None
+    #: If the record is divided into turns: the number of this reply in its dialogue, from 1.
+    turn: int | None = None
+    #: False for a turn before the record's last reply.
+    is_last: bool = True
+    #: The records that its reader had read before. Unlike a line, it tells all records apart.
+    record_number: int = 0
 
     @property
     def question(self) -> str:

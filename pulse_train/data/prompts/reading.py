@@ -1,7 +1,8 @@
 """Makes prompts from records of any format, with or without a gold reply.
 
 A record passes through the parser and the template of training. One that has no reply is given an
-empty one first, so that it has the shape of a training record. The last reply is then cut off.
+empty one first, so that it has the shape of a training record. The last reply is then cut off,
+or each reply in turn.
 """
 
 import datetime
@@ -9,7 +10,7 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,22 +64,25 @@ _NAMED = 10
 
 
 class SetAsidePrompt(NamedTuple):
-    """A record that gives no prompt."""
+    """A record, or one turn of it, that gives no prompt."""
 
     origin: str
     message: str
 
 
 class _Cut(NamedTuple):
-    """A record's content, divided before its last reply."""
+    """A record's content, divided before a reply."""
 
     context: _Context
     #: The turns of the gold reply. There are none if the record has no reply.
     gold: list[Turn]
+    #: As in `Prompt`.
+    turn: int | None = None
+    is_last: bool = True
 
 
 class PromptReader:
-    """Makes prompts, and keeps their account: records read = prompts + records set aside."""
+    """Makes prompts, and keeps the account of the records that were read."""
 
     def __init__(
         self,
@@ -88,6 +92,7 @@ class PromptReader:
         *,
         strict: bool = False,
         lines_are_questions: bool | None = None,
+        all_turns: bool = False,
     ) -> None:
         """A prompt may have `max_length` tokens.
 
@@ -96,6 +101,8 @@ class PromptReader:
 
         A line of a plain text file is a user's question if `lines_are_questions`, and else a text
         to continue. By default it is a question for any model that has a chat template.
+
+        With `all_turns`, a dialogue gives a prompt for each reply that training would learn.
         """
         self._template, self._max_length, self._strict = template, max_length, strict
         values = {field.name: getattr(options, field.name) for field in fields(RecordOptions)}
@@ -110,7 +117,11 @@ class PromptReader:
         self._lines_are_questions = lines_are_questions
         self._occurrences: Counter[int] = Counter()
         self._field_names: set[str] = set()
+        self._all_turns = all_turns
+        self._prompts_made = self._records_with_prompts = 0
         self.records_read = 0
+        #: The files of plain text whose lines were taken as questions.
+        self.files_of_questions: set[str] = set()
         self.set_aside: list[SetAsidePrompt] = []
 
     def read_sources(self, sources: Sequence[DataSource]) -> list[Prompt]:
@@ -141,38 +152,43 @@ class PromptReader:
                 continue
             if self._lines_are_questions and "files read as plain text" in reader.notes:
                 value = {"prompt": value["text"]}
-                prompt = self._accept(value, value, file.name, line, f"{file.name}:{line}")
+                self.files_of_questions.add(file.name)
+                yield from self._accept(value, value, file.name, line, f"{file.name}:{line}")
             else:
-                prompt = self.make(value, file.name, line, f"{file.name}:{line}")
-            if prompt is not None:
-                yield prompt
+                yield from self._make_all(value, file.name, line, f"{file.name}:{line}")
 
     def read_lines(self, name: str, lines: Sequence[str]) -> list[Prompt]:
         """The prompts of the argument `name`, which `in_memory.json_lines` has written."""
-        made = [
-            self.make(raw_value(line), name, index, f"{name}[{index}]")
-            for index, line in enumerate(lines)
-        ]
-        return [prompt for prompt in made if prompt is not None]
+        prompts = []
+        for index, line in enumerate(lines):
+            prompts += self._make_all(raw_value(line), name, index, f"{name}[{index}]")
+        return prompts
 
     def make(self, value: Any, file: str, line: int, origin: str) -> Prompt | None:
-        """The prompt of a `RawRecord.value`, or None if it is set aside."""
+        """The last prompt of a `RawRecord.value`, or None if it is set aside."""
+        prompts = self._make_all(value, file, line, origin)
+        return prompts[-1] if prompts else None
+
+    def _make_all(self, value: Any, file: str, line: int, origin: str) -> list[Prompt]:
         try:
             record = as_object(value)
             renamed = self._parser.fields.renamed(_as_before_generating(record))
         except BadRecord as error:
             self.records_read += 1
             self._refuse(origin, error)
-            return None
+            return []
         return self._accept(record, renamed, file, line, origin)
 
     def describe(self, where_listed: str = "") -> list[str]:
         """The account of the records so far, to print. `where_listed` follows a shortened list."""
-        accepted = self.records_read - len(self.set_aside)
-        lines = [
-            f"prompts: {self.records_read:,} records read = {accepted:,} prompts + "
-            f"{len(self.set_aside):,} set aside"
-        ]
+        used = self._records_with_prompts
+        unused = self.records_read - used
+        made = f"{self._prompts_made:,} prompts"
+        if self._all_turns:
+            made = f"{used:,} that give {made}"
+        lines = [f"prompts: {self.records_read:,} records read = {made} + {unused:,} set aside"]
+        if len(self.set_aside) > unused:
+            lines[0] += f"; {len(self.set_aside) - unused:,} turns of the others are set aside too"
         lines += [f"  {each.origin}: {each.message}" for each in self.set_aside[:_NAMED]]
         if len(self.set_aside) > _NAMED:
             lines.append(f"  and {len(self.set_aside) - _NAMED:,} more{where_listed}")
@@ -185,19 +201,44 @@ class PromptReader:
 
     def _accept(
         self, record: dict[str, Any], renamed: dict[str, Any], file: str, line: int, origin: str
-    ) -> Prompt | None:
+    ) -> list[Prompt]:
+        number = self.records_read
         self.records_read += 1
         self._field_names.update(renamed)
         try:
-            context, gold = self._cut(renamed)
-            ids = self._tokens(context, gold)
+            cuts = self._cuts(renamed)
         except BadRecord as error:
             self._refuse(origin, error)
-            return None
-        conversation = context if isinstance(context, Conversation) else None
-        shape = self._in_trl_shape(context, renamed)
-        message = assistant_message(gold) if gold else None
-        return Prompt(file, line, origin, ids, self._key(ids), shape, message, record, conversation)
+            return []
+        prompts, refused = [], []
+        for context, gold, turn, is_last in cuts:
+            name = origin if turn is None else f"{origin}, turn {turn}"
+            try:
+                ids = self._tokens(context, gold)
+            except BadRecord as error:
+                refused.append((name, error))
+                continue
+            prompt = Prompt(
+                file=file,
+                line=line,
+                origin=name,
+                ids=ids,
+                key=self._key(ids),
+                prompt=self._in_trl_shape(context, renamed),
+                gold=assistant_message(gold) if gold else None,
+                record=record,
+                conversation=context if isinstance(context, Conversation) else None,
+                turn=turn,
+                is_last=is_last,
+                record_number=number,
+            )
+            prompts.append(prompt)
+        # A record that gives no prompt at all is listed once.
+        for name, reason in refused if prompts else refused[:1]:
+            self._refuse(name, reason)
+        self._prompts_made += len(prompts)
+        self._records_with_prompts += bool(prompts)
+        return prompts
 
     def _refuse(self, origin: str, error: BadRecord) -> None:
         """Raise `UserError` for a record that gives no prompt, or set it aside."""
@@ -208,7 +249,7 @@ class PromptReader:
             raise UserError(f"{origin}: {message}. Fix the record, or give --skip-bad-records.")
         self.set_aside.append(SetAsidePrompt(origin, message))
 
-    def _cut(self, record: dict[str, Any]) -> _Cut:
+    def _cuts(self, record: dict[str, Any]) -> list[_Cut]:
         # A label judges the record's reply. Whatever it says, the prompt can be answered.
         is_bad_reply = any(kto_label(key, record.get(key)) is False for key in KTO_FIELDS)
         record = {key: value for key, value in record.items() if key not in KTO_FIELDS}
@@ -228,12 +269,14 @@ class PromptReader:
         if isinstance(content, Conversation):
             history = len(read_history(record, self._parser.fields)) if has_reply_field else None
             cut = _cut_conversation(content, history)
+            if self._all_turns and not is_bad_reply:
+                return _cut_each_reply(content, cut, has_answer=record.get("answer") is not None)
         elif isinstance(content, Document):
             cut = _cut_document(content)
         else:
             assert isinstance(content, PreEncoded)
             cut = self._cut_tokens(content)
-        return cut._replace(gold=[]) if is_bad_reply else cut
+        return [cut._replace(gold=[]) if is_bad_reply else cut]
 
     def _cut_tokens(self, content: PreEncoded) -> _Cut:
         """The gold reply is the last run of labels. If all are labels, all are the prompt."""
@@ -258,7 +301,9 @@ class PromptReader:
             if not template.settings.parse_special_tokens:
                 refuse_rendered(context, template.tokenizer, template.stop_ids)
             ids = template.prompt(context)
-        if isinstance(template, PulseTemplate) and _shows_calls(context, gold):
+        # Among all turns, a tag in the prompt would give away those that need no call.
+        is_one_of_all = self._all_turns and isinstance(context, Conversation)
+        if isinstance(template, PulseTemplate) and (is_one_of_all or _shows_calls(context, gold)):
             # The reply's tag decides between an answer and a call, so the model must write it.
             while ids[-1] != template.tokenizer.eos_id:
                 ids.pop()
@@ -368,6 +413,25 @@ def _cut_conversation(conversation: Conversation, history: int | None) -> _Cut:
         stop += 1
     gold = [turn for turn in turns[start:stop] if turn.text]
     return _Cut(replace(conversation, turns=turns[:start]), gold)
+
+
+def _cut_each_reply(conversation: Conversation, last: _Cut, has_answer: bool) -> list[_Cut]:
+    """A cut before each trained reply. `last` is the cut that the record would otherwise give."""
+    cuts, start, number = [], 0, 0
+    for is_reply, group in groupby(conversation.turns, lambda turn: turn.role in MODEL_ROLES):
+        turns = list(group)
+        number += is_reply
+        if is_reply and start and any(turn.trained and turn.text for turn in turns):
+            context = replace(conversation, turns=conversation.turns[:start])
+            cuts.append(_Cut(context, [turn for turn in turns if turn.text], number, False))
+        start += len(turns)
+    if not cuts or [cut[:2] for cut in cuts] == [last[:2]]:
+        return [last]
+    if has_answer and not last.gold:
+        # The dialogue ends in a question, whose gold is the `answer` field.
+        ends_in_reply = conversation.turns[-1].role in MODEL_ROLES
+        return [*cuts, last._replace(turn=number if ends_in_reply else number + 1)]
+    return [*cuts[:-1], cuts[-1]._replace(is_last=True)]
 
 
 def _cut_document(document: Document) -> _Cut:
