@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -38,6 +39,8 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
     # Tests run side by side, and a thread that spins while it waits takes another's core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # A shell's background job ignores Ctrl-C, and the tests that send one would wait in vain.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
