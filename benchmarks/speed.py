@@ -189,8 +189,11 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     target = None if GPU else TARGETS[options.precision, options.method][name]
     outcomes = [judge(ours, best, options.method, target, options.precision)]
     if options.precision == "bf16" and not GPU:
-        share = ours["time"] / results["pulse-train", "fp32"]["time"]
-        outcomes.append(at_most(share, BF16_SHARE, "of our time in fp32"))
+        in_fp32 = results["pulse-train", "fp32"]
+        outcomes.append(at_most(ours["time"] / in_fp32["time"], BF16_SHARE, "of our time in fp32"))
+        gap = abs(ours["losses"][1] - in_fp32["losses"][1])
+        print(f"  after an update, our loss is {gap:.5f} from ours in fp32")
+        outcomes.append(gap < LOSS_GAPS["bf16"])
     if not GPU and (packed := results.get(("trl", f"{options.precision}, packed"))):
         outcomes.append(at_most(ours["memory"] / packed["memory"], 1, "of TRL's memory, packed"))
     else:
@@ -206,10 +209,10 @@ def at_most(ratio: float, target: float, words: str) -> bool:
 def judge(
     ours: dict[str, Any], theirs: dict[str, Any], method: str, target: float | None, precision: str
 ) -> bool:
-    # Adapters start from different random values, so only their first loss is the same.
-    gaps = [
-        abs(ours["losses"][n] - theirs["losses"][n]) for n in range(2 if method == "full" else 1)
-    ]
+    # The loss after an update compares only in full tuning and fp32. Adapters start from different
+    # random values, and TRL's bf16 weights round most of so small an update away.
+    steps = 2 if (method, precision) == ("full", "fp32") else 1
+    gaps = [abs(ours["losses"][n] - theirs["losses"][n]) for n in range(steps)]
     ratio, same = theirs["time"] / ours["time"], max(gaps) < LOSS_GAPS[precision]
     verdict = f" (target {target}: {'met' if ratio >= target else 'MISSED'})" if target else ""
     print(f"  {ratio:.2f} times TRL's best{verdict}" + ("" if same else "; THE LOSSES DIFFER"))
