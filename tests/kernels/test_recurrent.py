@@ -316,7 +316,9 @@ def test_without_gcc_torch_serves_unless_that_is_forbidden(tmp_path):
 def test_a_qwen_layer_without_flash_linear_attention_takes_few_launches(edges, parents):
     """With a loop over the chunks, both passes of one sample took 1,471."""
     spec = spec_of(published("Qwen3.5-27B"), "the config")
-    batch = ForwardPass(SimpleNamespace(sequences=PackedSequences(edges, parents, META)))
+    batch = ForwardPass(
+        SimpleNamespace(sampling=False, sequences=PackedSequences(edges, parents, META))
+    )
     hidden = torch.empty(2048, 5120, dtype=torch.bfloat16, device=META, requires_grad=True)
     with meta_gpu() as watcher:
         config = ModelConfig(spec, dtype=torch.bfloat16, device=META)
