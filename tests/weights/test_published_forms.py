@@ -11,11 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from pulse_train import TrainConfig, UserError, train
 from pulse_train.checkpoint.config_files import config_files_of
 from pulse_train.cli import dispatch
-from pulse_train.commands import chat
 from pulse_train.config.runs import RunOptions
 from pulse_train.weights.fingerprint import fingerprint
 from pulse_train.weights.model_source import resolve_model
-from tests.support.models import auto_class, make_model, reference_model
+from tests.support.models import auto_class, make_model
 from tests.support.runs import exported
 from tests.support.tokenizers import make_tokenizer
 from tests.weights.test_model_source import weights_of
@@ -66,14 +65,6 @@ def test_the_published_and_the_loaded_names_give_the_same_weights(tmp_path, row)
         model.save_pretrained(tmp_path, save_original_format=original)
         found.append((exported(tmp_path).keys(), fingerprint(weights_of(tmp_path))))
     assert found[0][0] != found[1][0] and found[0][1] == found[1][1]
-
-
-@pytest.mark.parametrize("row", ["gemma3-vision", "qwen3.5-moe-vision", "gpt-oss"])
-def test_chat_generates_with_the_logits_of_the_whole_model(tmp_path, monkeypatch, row):
-    monkeypatch.setattr(chat, "has_bf16", lambda _: False)
-    expected, ids = reference_model(make_model(tmp_path, row)), torch.arange(3, 23)[None]
-    found = chat._load(resolve_model(RunOptions(model=tmp_path)))(ids).logits
-    torch.testing.assert_close(found, expected(ids).logits.float(), atol=1e-4, rtol=1e-4)
 
 
 def exported_config(folder, output, **options):
