@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pulse_train.kernels.rounding import SPREAD
+from pulse_train.kernels import rounding
 
 #: The number of values for one Triton program.
 _VALUES = 2048
@@ -12,8 +12,12 @@ _VALUES = 2048
 
 def round_weights(master: Tensor, weights: Tensor) -> Tensor:
     assert master.shape == weights.shape and master.is_contiguous() and weights.is_contiguous()
-    size = master.numel()
-    _round[(triton.cdiv(size, _VALUES),)](master, weights, size, SPREAD, _VALUES)
+    # Triton loads whole vectors only if the size is a multiple of 16. Torch takes the rest.
+    size = master.numel() - master.numel() % 16
+    if size:
+        _round[(triton.cdiv(size, _VALUES),)](master, weights, size, rounding.SPREAD, _VALUES)
+    if size < master.numel():
+        rounding.round_weights(master.view(-1)[size:], weights.view(-1)[size:])
     return weights
 
 

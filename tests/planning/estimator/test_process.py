@@ -41,4 +41,5 @@ def test_the_summary_is_near_the_peak_of_the_process(tiny, model, tmp_path, flag
     settings = tiny | flags | {"model": model, "save": tmp_path}
     settings |= {"train_iters": 2, "global_batch_size": 2, "valid_data_path": []}
     ((estimate, peak),) = on_ranks(1, estimate_and_peak, settings)
-    assert estimate == pytest.approx(peak, rel=0.15)
+    # The summary rounds to a tenth of a GiB.
+    assert estimate == pytest.approx(peak, abs=0.15 * peak + 0.05)
